@@ -29,13 +29,13 @@ from benchmarks.soak import soak
 from benchmarks.stock_cluster import StockCluster, scratch
 from database import Store
 from space.cpu import cores, detect
-from tuner.loop import Loop, Parts
 from tuner.measure.cluster import ClusterRunner
 from tuner.measure.job import Job, Outcome
+from tuner.measure.membership import kind_of
 from tuner.measure.pool import LocalPool
-from tuner.measure.roster import kind_of
+from tuner.search.loop import Loop, Parts
 from tuner.search.scheduler import round_robin
-from tuner.settings import STRATEGIES, Settings
+from tuner.search.settings import STRATEGIES, Settings
 
 MODEL = "resnet50"
 ENDLESS = 10**9  # as `trials`, so that no run settles and stops early
@@ -106,7 +106,7 @@ def record(tasks: Sequence[tuner.Task], path: Path, trials: int) -> None:
             done = super().collect(timeout_s)
             for job, outcome in done:
                 if len(job.configs) == 1:
-                    outcomes.setdefault(job.subject.key, []).append(outcome)
+                    outcomes.setdefault(job.spec.key, []).append(outcome)
             return done
 
     def on_change(loop: Loop) -> None:

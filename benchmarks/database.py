@@ -49,7 +49,7 @@ def made_up_trial(run_id: int, task: RunTask, number: int, rng: random.Random) -
 
 def make_database(path: Path, tasks: list[tuner.Task], count: int) -> float:
     """Fill a database, and return the seconds that committing one more trial takes."""
-    from tuner.lookup import locate
+    from tuner.search.lookup import locate
 
     rng = random.Random(0)
     with Store(path, create=True) as store:

@@ -17,8 +17,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from tasks.errors import InputError
 from tasks.sources import load_tasks
+from tuner.errors import InputError
 
 ROWS, DISTINCT_SHAPES, TARGET_S = 10_000, 1_000, 15.0
 

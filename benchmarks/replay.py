@@ -26,7 +26,7 @@ from cost_model import features, ranker
 from space.knobs import Config, Knob, Policy
 from space.space import Candidate, Space
 from tasks.task import Task
-from tuner.measure.job import Job, Subject
+from tuner.measure.job import Job, TaskSpec
 from tuner.measure.pool import LocalPool
 from tuner.search.strategies import Heuristics, ModelSearch, RandomSearch
 from tuner.search.transfer import Winners
@@ -95,9 +95,9 @@ def recorded(task: Task, space: ReducedSpace, pool: LocalPool) -> Costs:
 def timed(
     task: Task, configs: list[Config], pool: LocalPool, turns: int, together: bool = False
 ) -> Costs:
-    subject, costs = Subject.of(task, pool.cpu), {}
+    spec, costs = TaskSpec.of(task, pool.cpu), {}
     for batch in [tuple(configs)] if together else zip(configs):
-        pool.submit(Job(subject, batch, turns, keep_below_s=0))
+        pool.submit(Job(spec, batch, turns, keep_below_s=0))
     while len(costs) < len(configs):
         for job, outcome in pool.collect(1):
             if outcome.speeds is None:
@@ -113,9 +113,9 @@ def replay(variant: str, seed: int, records: dict[ReducedSpace, Costs]) -> np.nd
     winners, searches = Winners(), []
     for number, space in enumerate(records):
         rng, heuristics = random.Random(f"{seed} {number}"), VARIANTS[variant]
-        donors = functools.partial(winners.nearest, space.workload)
+        transferred = functools.partial(winners.nearest, space.workload)
         searches.append(
-            ModelSearch(space, rng, model, False, donors, heuristics)
+            ModelSearch(space, rng, model, False, transferred, heuristics)
             if heuristics
             else RandomSearch(space, rng)
         )

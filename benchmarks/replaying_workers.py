@@ -19,7 +19,7 @@ from pathlib import Path
 import distributed
 
 from space.cpu import detect
-from tuner.measure import station
+from tuner.measure import remote_pool
 from tuner.measure.job import Job, Outcome
 
 
@@ -35,7 +35,7 @@ class ReplayingPool:
         self._free_s = 0.0
 
     def submit(self, job: Job) -> None:
-        outcome = self._rng.choice(self._outcomes[job.subject.key])
+        outcome = self._rng.choice(self._outcomes[job.spec.key])
         start_s = max(time.monotonic(), self._free_s)
         self._free_s = start_s + sum(outcome.phases_s.values())
         self._spans.write(f"{start_s} {self._free_s}\n")
@@ -56,9 +56,11 @@ class ReplayingPool:
 
 
 async def serve(address: str, count: int, outcomes: Path, spans: Path) -> None:
-    recorded, described = pickle.loads(outcomes.read_bytes()), pickle.loads(station.describe())
-    station.make_pool = lambda threads, limits: ReplayingPool(recorded, spans)
-    station.describe = lambda: pickle.dumps(described._replace(host=distributed.get_worker().id))
+    recorded, described = pickle.loads(outcomes.read_bytes()), pickle.loads(remote_pool.describe())
+    remote_pool.make_pool = lambda threads, limits: ReplayingPool(recorded, spans)
+    remote_pool.describe = lambda: pickle.dumps(
+        described._replace(host=distributed.get_worker().id)
+    )
     local = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
     workers = [
         await distributed.Worker(address, nthreads=1, memory_limit=0, **local) for _ in range(count)

@@ -17,11 +17,11 @@ from benchmarks import shapes, timing
 from benchmarks.timing import verdict
 from cost_model.ranker import Ranker
 from database import Store
-from tuner.loop import Loop, Parts
 from tuner.measure.pool import LocalPool
+from tuner.search.loop import Loop, Parts
 from tuner.search.scheduler import round_robin
+from tuner.search.settings import Settings
 from tuner.search.strategies import Heuristics
-from tuner.settings import Settings
 
 SEEDS = range(3)
 TRIALS = 6  # for each task

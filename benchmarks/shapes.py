@@ -9,10 +9,10 @@ from dataclasses import replace
 
 from tvm import te
 
-from tasks.errors import InputError
 from tasks.layers import Axis, Conv, Epilogue, Layer, Matmul, Operator, Pool, RowNorm, square
 from tasks.operators import layer_task
 from tasks.task import Task
+from tuner.errors import InputError
 
 _RELU = Epilogue(bias=True, activation="relu")
 _HELD_OUT = {

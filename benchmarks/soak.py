@@ -14,10 +14,10 @@ import tuner
 from benchmarks.stock_cluster import StockCluster, scratch
 from database import Store
 from space.cpu import cores
-from tuner.loop import Loop
 from tuner.measure.cluster import ClusterRunner
 from tuner.measure.job import Job
-from tuner.settings import Settings
+from tuner.search.loop import Loop
+from tuner.search.settings import Settings
 
 _PATIENCE_S = 600  # so that it can run under `nice` on a busy machine
 

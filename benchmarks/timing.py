@@ -23,11 +23,11 @@ from space.analysis import expressions as ex
 from space.cpu import detect
 from space.program import build
 from tasks.task import Task, numpy_dtype
-from tuner.lookup import find_program
 from tuner.measure.fixture import random_array
 from tuner.measure.probe import Probe
 from tuner.runtime import arrays
 from tuner.runtime.threads import use_threads
+from tuner.search.lookup import find_program
 
 CPU = detect()
 TURNS = 5

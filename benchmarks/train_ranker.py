@@ -22,10 +22,10 @@ from database import Store
 from space.knobs import Config, Refused
 from space.space import Space
 from tasks.task import Task, merge
-from tuner.loop import Loop, Parts
 from tuner.measure.pool import LocalPool
+from tuner.search.loop import Loop, Parts
 from tuner.search.scheduler import round_robin
-from tuner.settings import Settings
+from tuner.search.settings import Settings
 
 DATABASE = Path(".cache/ranker.db")
 # Uniform draws show what is slow. The search's own show what separates the fast from the fastest.

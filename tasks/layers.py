@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from tasks.errors import InputError
+from tuner.errors import InputError
 
 DTYPES = ("float32", "bfloat16", "int8")
 LAYOUTS = ("nhwc", "nchw")

@@ -12,9 +12,9 @@ from pathlib import Path
 
 from tvm import tirx
 
-from tasks.errors import InputError
 from tasks.lists.text import read_bytes, shorten
 from tasks.task import Task, as_task
+from tuner.errors import InputError
 
 _CONTRACT = "return a list of PrimFuncs (from te.create_prim_func) or of tuner.Task"
 

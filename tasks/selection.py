@@ -10,9 +10,9 @@ from fnmatch import fnmatchcase
 from numbers import Integral
 from typing import Any
 
-from tasks.errors import InputError
 from tasks.layers import DTYPES, LAYOUTS, MAX_EXTENT, Layer, Operator
 from tasks.lists.text import at
+from tuner.errors import InputError
 
 _log = logging.getLogger("tuner")
 

@@ -7,7 +7,6 @@ import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from tasks.errors import InputError
 from tasks.layers import Layer
 from tasks.lists import read_layer_list
 from tasks.lists.text import read_bytes
@@ -16,6 +15,7 @@ from tasks.operators import layer_task
 from tasks.python_file import python_tasks
 from tasks.selection import matching, override, select_layers
 from tasks.task import Task, merge
+from tuner.errors import InputError
 
 Source = str | os.PathLike[str]
 

@@ -16,7 +16,7 @@ from space.analysis import expressions as ex
 from space.analysis import stages
 from space.analysis.workload import Workload, solve_sizes, structure_key, symbols
 from space.extensions import Extensions
-from tasks.errors import InputError
+from tuner.errors import InputError
 
 Inputs = Callable[[np.random.Generator], Sequence[np.ndarray]]
 

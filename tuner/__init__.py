@@ -15,12 +15,12 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from database import DatabaseError
-    from tasks.errors import InputError
     from tasks.sources import load_tasks
     from tasks.task import Task
-    from tuner.api import compile, load, tune
+    from tuner.api.records import Database, Record
+    from tuner.api.tuning import compile, load, tune
+    from tuner.errors import InputError
     from tuner.model import ApplyDatabase, compile_model
-    from tuner.records import Database, Record
     from tuner.runtime.kernel import Kernel
 
 __all__ = [
@@ -40,12 +40,12 @@ __all__ = [
 
 _HOMES = {
     "database": ("DatabaseError",),
-    "tasks.errors": ("InputError",),
+    "tuner.errors": ("InputError",),
     "tasks.sources": ("load_tasks",),
     "tasks.task": ("Task",),
-    "tuner.api": ("compile", "load", "tune"),
+    "tuner.api.tuning": ("compile", "load", "tune"),
     "tuner.model": ("ApplyDatabase", "compile_model"),
-    "tuner.records": ("Database", "Record"),
+    "tuner.api.records": ("Database", "Record"),
     "tuner.runtime.kernel": ("Kernel",),
 }
 

@@ -17,8 +17,8 @@ from space.intrinsics.intrinsic import Intrinsic, Region
 from space.knobs import Refused, Value
 from space.sketches.scheduled import ScheduleSketch
 from space.sketches.tensorized import views
-from tasks.errors import InputError
 from tasks.task import Task, as_task
+from tuner.errors import InputError
 
 __all__ = ["Intrinsic", "Refused", "Region", "extend", "sketch", "why_not"]
 

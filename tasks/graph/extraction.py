@@ -11,12 +11,12 @@ import tvm
 import tvm_ffi
 from tvm import relax, tirx
 
-from tasks.errors import InputError
 from tasks.graph import expressions as ex
 from tasks.graph.graph import Graph, kernels_of
 from tasks.graph.lowering import lower, lower_module
 from tasks.graph.sampling import input_sampler
 from tasks.task import Task, merge
+from tuner.errors import InputError
 
 Shapes = Mapping[str, Sequence[int]]
 

@@ -9,9 +9,9 @@ import tvm
 import tvm_ffi
 from tvm import relax, tirx
 
-from tasks.errors import InputError
 from tasks.graph import expressions as ex
 from tasks.graph.folding import fold
+from tuner.errors import InputError
 
 # Returns what to compute in place of a call, or None to keep it. The result may nest calls, and
 # the rules are applied to each of those in turn.

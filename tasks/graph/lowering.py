@@ -9,12 +9,12 @@ import tvm
 import tvm_ffi
 from tvm import relax, s_tir, tirx
 
-from tasks.errors import InputError
 from tasks.graph import expressions as ex
 from tasks.graph import layout, simplify
 from tasks.graph.fusion import Group, partition
 from tasks.graph.graph import Graph, kernels_of
 from tasks.graph.operators import BINARY, CONVOLUTIONS, Kind, kind_of
+from tuner.errors import InputError
 
 # What is left after lowering. None is an item of a tuple, and a reshape is a view.
 _LOWERED = ("call_tir", "reshape", None)

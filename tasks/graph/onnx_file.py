@@ -11,7 +11,7 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import external_data_helper
 
-from tasks.errors import InputError
+from tuner.errors import InputError
 
 
 def load_model(path: str | os.PathLike[str]) -> onnx.ModelProto:

@@ -16,11 +16,11 @@ import onnx
 from tvm import relax
 from tvm.relax.frontend.onnx import onnx_frontend
 
-from tasks.errors import InputError
 from tasks.graph import expressions as ex
 from tasks.graph.graph import Graph, kernels_of
 from tasks.graph.onnx_file import input_types, load_model
 from tasks.graph.onnx_operators import PREFERRED, Operands
+from tuner.errors import InputError
 
 _STANDARD_DOMAINS = ("", "ai.onnx")
 _RANDOM = ("Random", "Bernoulli", "Multinomial")

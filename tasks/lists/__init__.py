@@ -7,11 +7,11 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from tasks.errors import InputError
 from tasks.layers import Layer
 from tasks.lists import benchdnn, native, scalesim
 from tasks.lists.table import find_table
 from tasks.lists.text import read_text
+from tuner.errors import InputError
 
 
 def read_layer_list(path: Path) -> list[Layer]:

@@ -11,10 +11,10 @@ from collections.abc import Callable, Iterator
 from itertools import islice, product
 from pathlib import Path
 
-from tasks.errors import InputError
 from tasks.layers import Conv, Layer, Matmul
 from tasks.lists import benchdnn_options, benchdnn_problems
 from tasks.lists.text import MAX_FILE_BYTES, MAX_ROWS, at, listing, place, quote, read_text
+from tuner.errors import InputError
 
 _log = logging.getLogger("tuner")
 

@@ -9,7 +9,6 @@ import logging
 import re
 from collections.abc import Iterable, Mapping, Sequence
 
-from tasks.errors import InputError
 from tasks.layers import (
     ACTIVATIONS,
     AXIS_NAMES,
@@ -28,6 +27,7 @@ from tasks.layers import (
 )
 from tasks.lists.table import Row, Schema, Table, simplify
 from tasks.lists.text import at, extents, listing, printable, quote
+from tuner.errors import InputError
 
 _log = logging.getLogger("tuner")
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import logging
 
-from tasks.errors import InputError
 from tasks.layers import Axis, Conv, Layer, Matmul
 from tasks.lists.table import Row, Schema, Table
 from tasks.lists.text import at
+from tuner.errors import InputError
 
 _log = logging.getLogger("tuner")
 

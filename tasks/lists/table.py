@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-from tasks.errors import InputError
 from tasks.lists.text import MAX_ROWS, place, quote, whole_number
+from tuner.errors import InputError
 
 _log = logging.getLogger("tuner")
 

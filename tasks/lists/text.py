@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from tasks.errors import InputError
 from tasks.layers import MAX_EXTENT
+from tuner.errors import InputError
 
 MAX_FILE_BYTES = 16 * 2**20
 MAX_ROWS = 100_000

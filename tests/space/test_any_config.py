@@ -13,12 +13,12 @@ from tvm import te
 from space import knobs
 from space.cpu import Cpu, detect
 from space.knobs import Config
-from tasks.errors import InputError
 from tasks.layers import Axis, Conv, Epilogue, Layer, Matmul, Pool, RowNorm
 from tasks.operators import layer_task
 from tasks.task import Task
 from tests.cases import CASES
 from tests.kernels import run, space_of
+from tuner.errors import InputError
 from tuner.measure.fixture import random_array
 from tuner.runtime import arrays
 

@@ -4,9 +4,9 @@ import re
 
 import pytest
 
-from tasks.errors import InputError
 from tasks.layers import Axis, Conv, Epilogue, Matmul, square
 from tasks.lists import benchdnn, read_layer_list
+from tuner.errors import InputError
 
 BIAS = Epilogue(bias=True)
 CONV = "mb1ic4ih8oc6kh3"

@@ -2,10 +2,10 @@
 
 import pytest
 
-from tasks.errors import InputError
 from tasks.layers import Conv
 from tasks.models import MODELS
 from tasks.sources import load_layers, load_tasks
+from tuner.errors import InputError
 
 BLOCK_FLOPS = 2 * 128 * (12 * 768 * 768 + 2 * 128 * 768)
 

@@ -7,9 +7,9 @@ import sys
 import pytest
 from click.testing import CliRunner
 
-from tasks.errors import InputError
 from tasks.sources import load_tasks
 from tuner.cli.layers import layers
+from tuner.errors import InputError
 
 GEMM = "Layer,M,N,K\nfc,2,3,4\nfc,2,3,5\ntwin[0],2,3,4\n"
 PYTHON = """\

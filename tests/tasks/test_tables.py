@@ -5,10 +5,10 @@ import re
 
 import pytest
 
-from tasks.errors import InputError
 from tasks.layers import Axis, Conv, Epilogue, Layer, Matmul, Pool, RowNorm, square
 from tasks.lists import native, read_layer_list, table, text
 from tasks.models import MODELS
+from tuner.errors import InputError
 
 OURS = """\
 name,op,count,height,width,in_channels,out_channels,kernel,stride,padding,m,n,k,bias,activation

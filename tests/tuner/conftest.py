@@ -3,7 +3,7 @@ import pytest
 import tuner
 from space.program import Program
 from tests.tasks.graph import networks
-from tuner import lookup
+from tuner.search import lookup
 
 
 @pytest.fixture

@@ -9,7 +9,9 @@ import time
 import psutil
 
 _FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(["tuner.api", "tuner.loop", "tuner.cli.run", "tuner.cli.display"])
+_FORKS.set_forkserver_preload(
+    ["tuner.api.tuning", "tuner.search.loop", "tuner.cli.run", "tuner.cli.display"]
+)
 
 
 class Forked:

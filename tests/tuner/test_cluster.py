@@ -20,17 +20,17 @@ from space.knobs import Config
 from space.space import Space
 from tests.tuner import candidates
 from tests.tuner.processes import Forked, collect_all, command, is_dead, wait_until
-from tuner.measure.errors import RunnerError
-from tuner.measure.job import Job, Status, Subject
+from tuner.errors import RunnerError
+from tuner.measure.job import Job, Status, TaskSpec
 
 distributed = pytest.importorskip("distributed", reason="needs the `dask` extra")
 
 import dask  # noqa: E402
 
-from tuner.measure import station  # noqa: E402
+from tuner.measure import remote_pool  # noqa: E402
 from tuner.measure.cluster import ClusterRunner  # noqa: E402
 from tuner.measure.dask_link import Link  # noqa: E402
-from tuner.measure.roster import kind_of  # noqa: E402
+from tuner.measure.membership import kind_of  # noqa: E402
 
 CORES = cores()[:2]
 
@@ -70,8 +70,8 @@ def children(cluster):
 
 
 def jobs_of(task, cpu):
-    subject, space = Subject.of(task, cpu), Space(task.workload, cpu, extensions=task.extensions)
-    return [Job(subject, (candidate.config,)) for candidate in space.candidates()]
+    spec, space = TaskSpec.of(task, cpu), Space(task.workload, cpu, extensions=task.extensions)
+    return [Job(spec, (candidate.config,)) for candidate in space.candidates()]
 
 
 def run_jobs(runner, jobs):
@@ -198,7 +198,7 @@ def test_a_call_that_dask_repeats_loses_and_doubles_nothing(client, monkeypatch,
 
     def call_twice(link, worker, on_reply, function, *arguments, **options):
         again = functools.partial(call, link, worker, on_reply, function, *arguments, **options)
-        if function is station.exchange:
+        if function is remote_pool.exchange:
             call(link, worker, lambda lost: again(), function, *arguments)
         else:
             again()
@@ -215,10 +215,10 @@ def test_a_call_that_dask_repeats_loses_and_doubles_nothing(client, monkeypatch,
 
 def test_a_lost_workers_trials_go_to_one_that_joins(cluster, client, monkeypatch, caplog):
     """The last test on this cluster, which it changes."""
-    subjects_sent, request = [], station.request
+    subjects_sent, request = [], remote_pool.request
 
     def counting(name, awaited, new, known):
-        subjects_sent.append(any(job.subject.key not in known for job in new.values()))
+        subjects_sent.append(any(job.spec.key not in known for job in new.values()))
         return request(name, awaited, new, known)
 
     monkeypatch.setattr(station, "request", counting)

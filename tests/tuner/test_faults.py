@@ -18,11 +18,11 @@ from database import Store
 from tests.database.conftest import postgres  # noqa: F401 (a fixture)
 from tests.tuner import candidates
 from tests.tuner.processes import Forked, command, is_dead, wait_until
-from tuner import api
-from tuner.loop import Loop
+from tuner.api import tuning
 from tuner.measure.child import Child
 from tuner.measure.pool import Limits, LocalPool
-from tuner.settings import Settings
+from tuner.search.loop import Loop
+from tuner.search.settings import Settings
 
 FAULTS = {
     "illegal_move": ("refused", "Refused"),
@@ -115,7 +115,7 @@ def tune_and_report(layers, db, trials):
     def report(loop):
         os.write(1, b"%d\n" % loop.trials)
 
-    api.run(lambda: tuner.load_tasks(layers), Settings(trials=trials), db, on_change=report)
+    tuning.run(lambda: tuner.load_tasks(layers), Settings(trials=trials), db, on_change=report)
 
 
 def reported(run):

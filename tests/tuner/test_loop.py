@@ -12,11 +12,11 @@ from space.cpu import Cpu
 from space.knobs import Config
 from space.space import Space
 from tests.kernels import matmul
-from tuner.loop import Loop, Parts
 from tuner.measure.job import Outcome, Speeds, Status, Timing
-from tuner.search.scheduler import Standing, by_payoff
+from tuner.search.loop import Loop, Parts
+from tuner.search.scheduler import Progress, by_payoff
+from tuner.search.settings import Settings
 from tuner.search.transfer import Winners
-from tuner.settings import Settings
 
 CPU = Cpu.named("znver4", threads=2)
 TRIAL_S = 0.1
@@ -113,7 +113,7 @@ def test_a_seed_repeats_a_run(tmp_path):
 def test_every_task_gets_a_kernel_and_then_the_heaviest_gets_most(store):
     tasks = [dense(96), dense(100, count=30), dense(104)]
     result = tune(store, machine := Machine(), tasks, time_s=5)
-    assert len({job.subject.key for job in machine.jobs[:3]}) == 3
+    assert len({job.spec.key for job in machine.jobs[:3]}) == 3
     assert result.tasks[1].trials > 2 * max(result.tasks[0].trials, result.tasks[2].trials)
     assert (result.ended_by, result.wall_s <= 5.2) == ("time", True)
     assert all(store.best(task.key, CPU.machine_key("warm")).confirmed for task in tasks)
@@ -130,7 +130,7 @@ def test_explicit_trials_are_spent_in_full(store):
 
 
 def test_a_task_that_only_fails_is_given_up():
-    hopeless, healthy = Standing(100, 1.0), Standing(1, 1.0)
+    hopeless, healthy = Progress(100, 1.0), Progress(1, 1.0)
     healthy.add_trial(1.0, TRIAL_S)
     while by_payoff([hopeless, healthy], True) is hopeless:
         hopeless.add_trial(None, TRIAL_S)

@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tasks.errors import InputError
 from tests.tasks.graph import networks
+from tuner.errors import InputError
 from tuner.model.memory import new_block
 from tuner.model.plan import Extent, place
 from tuner.runtime.arrays import is_usable

@@ -10,8 +10,8 @@ from typing import NoReturn
 
 import click
 
-from tasks.errors import InputError
 from tasks.lists.text import printable
+from tuner.errors import InputError
 
 _COMMANDS = ("run", "layers", "db", "report", "compile")
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
@@ -69,7 +69,7 @@ def main() -> NoReturn:
         sys.exit(FAILED)
     except Exception as error:
         from database import BadDatabase, DatabaseError
-        from tuner.measure.errors import RunnerError
+        from tuner.errors import RunnerError
 
         if not isinstance(error, DatabaseError | RunnerError | OSError):
             raise

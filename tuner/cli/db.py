@@ -12,9 +12,9 @@ import click
 from rich.cells import cell_len
 
 from database import DatabaseError, Filter, Record, Store, exporting, importing, pruning
+from tuner.api.records import script_of
 from tuner.cli import printable
 from tuner.cli.db_options import db_option, filter_options, json_option
-from tuner.records import script_of
 from tuner.report.words import counted, duration, gflops, groups, sketches
 
 _SCREENFUL = 50

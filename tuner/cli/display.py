@@ -19,10 +19,10 @@ from rich.text import Text
 from database import Store
 from tasks.lists.text import printable
 from tuner.report.words import duration
-from tuner.result import Result, TaskResult
+from tuner.search.result import Result, TaskResult
 
 if TYPE_CHECKING:
-    from tuner.loop import Loop
+    from tuner.search.loop import Loop
 
 log = logging.getLogger("tuner")
 
@@ -52,7 +52,7 @@ def progress() -> Iterator[Callable[[Loop], None]]:
         if loop.elapsed_s < shown_s + (_REDRAW_S if is_live else _LOG_S):
             return
         shown_s = loop.elapsed_s
-        tasks = [replace(run.result(), latency_s=run.standing.latency_s) for run in loop.tasks]
+        tasks = [replace(run.result(), latency_s=run.progress.latency_s) for run in loop.tasks]
         served = [task for task in tasks if task.latency_s is not None]
         total = duration(sum(task.count * (task.latency_s or 0) for task in served))
         status = (

@@ -13,8 +13,8 @@ import psutil
 
 from tuner.cli import FAILED, INTERRUPTED
 from tuner.cli.source import Shapes, load_source, source_options
-from tuner.result import Result
-from tuner.settings import STRATEGIES, Settings
+from tuner.search.result import Result
+from tuner.search.settings import STRATEGIES, Settings
 
 _UNITS_S = {"": 1, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
 
@@ -87,11 +87,11 @@ def run(
 ) -> None:
     """Tune a built-in model, a layer list, a .py file or an ONNX file."""
     settings = Settings(time_s, trials, seed, strategy, exact, source, _process_started_s())
-    from tuner import api  # imports TVM, which --help must not wait for
+    from tuner.api import tuning  # imports TVM, which --help must not wait for
     from tuner.cli import display
 
     with display.progress() as on_change:
-        result = api.run(
+        result = tuning.run(
             lambda: load_source(source, only, batch, dtype, layout, shapes),
             settings,
             db,

@@ -1,8 +1,8 @@
 """Jobs on a Dask cluster.
 
-    ClusterRunner places a job -> dask_link -> Dask -> station -> the worker's own LocalPool
+    ClusterRunner places a job -> dask_link -> Dask -> remote_pool -> the worker's own LocalPool
 
-Dask carries the calls and says who is there, and `roster` decides who of them may work. Dask does
+Dask carries the calls and says who is there, and `membership` decides who of them may work. Dask does
 not place the jobs: it knows nothing of CPUs' kinds, or of which worker has a task's arrays.
 
 A worker has one call at a time, which takes it all its new jobs and brings back all that have
@@ -22,9 +22,8 @@ from dataclasses import replace
 from typing import Any
 
 from space.cpu import Cpu
-from tasks.errors import InputError
+from tuner.errors import InputError, RunnerError
 from tuner.measure.core_locks import CoreLocks
-from tuner.measure.errors import RunnerError
 from tuner.measure.job import Job, Outcome, Status
 from tuner.measure.pool import Limits
 from tuner.runtime.threads import usable_cpus
@@ -32,9 +31,9 @@ from tuner.runtime.threads import usable_cpus
 if importlib.util.find_spec("distributed") is None:
     raise InputError("a scheduler needs Dask; install it with: pip install 'tensor-tuner[dask]'")
 
-from tuner.measure import station
+from tuner.measure import remote_pool
 from tuner.measure.dask_link import RESUMES, Link
-from tuner.measure.roster import Member, Roster, kind_of
+from tuner.measure.membership import Member, Membership, kind_of
 
 log = logging.getLogger("tuner")
 
@@ -64,7 +63,7 @@ class ClusterRunner:
         self._losses: Counter[Job] = Counter()
         self._deserted_s: float | None = None  # when the last worker left
         self._link = Link(scheduler, patience_s)
-        self._roster = Roster(self._link, threads, limits, self._take_back)
+        self._membership = Membership(self._link, threads, limits, self._take_back)
         try:
             self.cpu = self._meet_workers(cpu)
             self._locks = CoreLocks(usable_cpus())
@@ -85,7 +84,7 @@ class ClusterRunner:
         while True:
             self._dispatch()
             self._link.wait(ends_s - time.monotonic())
-            self._roster.update()
+            self._membership.update()
             if self._done or self.capacity > capacity or time.monotonic() >= ends_s:
                 break
         self._check_workers()
@@ -99,20 +98,20 @@ class ClusterRunner:
 
     def _meet_workers(self, wanted: str | None) -> Cpu:
         ends_s, is_told = time.monotonic() + self._patience_s, False
-        while not self._roster.have_all_answered and time.monotonic() < ends_s:
+        while not self._membership.have_all_answered and time.monotonic() < ends_s:
             self._link.wait(_POLL_S)
-            self._roster.update()
+            self._membership.update()
             if self._link.workers == {} and not is_told:
                 log.warning("the scheduler at %s has no workers yet; waiting.", self._link.address)
                 is_told = True
-        if (cpu := self._roster.choose(wanted)) is None:
+        if (cpu := self._membership.choose(wanted)) is None:
             raise RunnerError(self._no_workers())
         log.info("tuning for %s on the cluster at %s", kind_of(cpu), self._link.address)
-        self._roster.update()  # so that the workers start while the tasks load
+        self._membership.update()  # so that the workers start while the tasks load
         return cpu
 
     def _check_workers(self) -> None:
-        if self._roster.working:
+        if self._membership.working:
             self._deserted_s = None
         elif self._deserted_s is None:
             self._deserted_s = time.monotonic()
@@ -121,7 +120,7 @@ class ClusterRunner:
 
     def _no_workers(self) -> str:
         address = self._link.address
-        if refusals := "; ".join(self._roster.refusals):
+        if refusals := "; ".join(self._membership.refusals):
             return (
                 f"no worker at {address} can take trials: {refusals}. Start one that has this "
                 "machine's versions, and a CPU for each thread."
@@ -133,7 +132,7 @@ class ClusterRunner:
 
     def _places(self) -> dict[Member, int]:
         """The more workers, the longer each waits for its turn here, on a backlog of its own."""
-        working = self._roster.working
+        working = self._membership.working
         backlog = min(len(working) // _WORKERS_PER_BACKLOG, _LONGEST_BACKLOG)
         return {member: member.capacity + backlog for member in working}
 
@@ -148,18 +147,18 @@ class ClusterRunner:
 
     def _call(self, member: Member) -> None:
         new = {ticket: job for ticket, job in member.jobs.items() if ticket not in member.sent}
-        request = station.request(member.station, member.jobs, new, member.knows)
-        member.knows.update(job.subject.key for job in new.values())
+        request = remote_pool.request(member.pool_name, member.jobs, new, member.knows)
+        member.knows.update(job.spec.key for job in new.values())
         member.sent, member.is_in_call = set(member.jobs), True
-        self._roster.ask(member, self._hear, station.exchange, request)
+        self._membership.ask(member, self._hear, remote_pool.exchange, request)
 
     def _hear(self, member: Member, answer: bytes | None) -> None:
         if answer is None:
-            self._roster.forget(member)
+            self._membership.forget(member)
             return
         member.is_in_call = False
         # Workers run side by side, so each has only a share of the wall time.
-        workers = len(self._roster.working)
+        workers = len(self._membership.working)
         for ticket, outcome in pickle.loads(answer).items():
             job = member.jobs.pop(ticket)
             del self._losses[job]
@@ -181,4 +180,4 @@ class ClusterRunner:
 def _reluctance(job: Job, member: Member) -> tuple[bool, bool, float]:
     """A free core counts most, then having the task's reference already."""
     load = len(member.jobs) / member.capacity
-    return load >= 0.5, job.subject.key not in member.knows, load
+    return load >= 0.5, job.spec.key not in member.knows, load

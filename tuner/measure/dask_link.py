@@ -21,8 +21,7 @@ from typing import Any
 import distributed
 from distributed.comm.addressing import parse_address, parse_host_port
 
-from tasks.errors import InputError
-from tuner.measure.errors import RunnerError
+from tuner.errors import InputError, RunnerError
 
 log = logging.getLogger("tuner")
 

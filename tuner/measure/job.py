@@ -31,7 +31,7 @@ class Status(enum.StrEnum):
 
 
 @dataclass(frozen=True, eq=False)
-class Subject:
+class TaskSpec:
     """A task as a worker needs it."""
 
     key: str
@@ -45,7 +45,7 @@ class Subject:
     cpu: Cpu
 
     @classmethod
-    def of(cls, task: Task, cpu: Cpu) -> Subject:
+    def of(cls, task: Task, cpu: Cpu) -> TaskSpec:
         workload, extensions = task.workload, _by_value(task.extensions)
         return cls(
             f"{workload.key} {task.cache} {cpu.threads} {zlib.crc32(extensions)}",
@@ -78,7 +78,7 @@ def _by_value(extensions: Extensions) -> bytes:
 class Job:
     """Build and check each Config, then time them in turns. A trial is one Config, for one turn."""
 
-    subject: Subject
+    spec: TaskSpec
     configs: tuple[Config, ...]
     turns: int = 1
     best_s: float = float("inf")  # a candidate far slower than this is dropped after one run

@@ -12,10 +12,9 @@ from dataclasses import dataclass, replace
 from multiprocessing.connection import wait
 
 from space.cpu import Cpu, cores, detect
-from tasks.errors import InputError
+from tuner.errors import InputError, RunnerError
 from tuner.measure.child import Child
 from tuner.measure.core_locks import CoreLocks
-from tuner.measure.errors import RunnerError
 from tuner.measure.job import Job, Outcome, Status
 from tuner.runtime.threads import usable_cpus
 
@@ -86,7 +85,7 @@ class LocalPool:
                 self._queue.remove(job)
                 self._share_cores()
                 child.job, child.phase, child.running_s = job, "build", 0
-                child.knows.add(job.subject.key)
+                child.knows.add(job.spec.key)
                 child.resting_bytes = child.memory_bytes()
                 self._send(child, job)
         if all(child.phase == "idle" for child in self.children):
@@ -112,9 +111,9 @@ class LocalPool:
             self._share_cores()
 
     def _liking(self, child: Child, job: Job) -> int:
-        if job.subject.key in child.knows:
+        if job.spec.key in child.knows:
             return 2
-        return int(not any(job.subject.key in other.knows for other in self.children))
+        return int(not any(job.spec.key in other.knows for other in self.children))
 
     def _send(self, child: Child, message: object) -> None:
         try:
@@ -157,8 +156,7 @@ class LocalPool:
         elif child.job is not None:
             # After a stray write, nothing in the child can be trusted.
             worn = (
-                child.memory_bytes()
-                > self._limits.recycle_bytes + 4 * child.job.subject.bytes_moved
+                child.memory_bytes() > self._limits.recycle_bytes + 4 * child.job.spec.bytes_moved
             )
             self._finish(child, news)
             if worn or news.status in (Status.CRASHED, Status.OUT_OF_MEMORY):
@@ -169,7 +167,7 @@ class LocalPool:
         if child.running_s > limit_s:
             self._fail(child, Status.TIMED_OUT, f"took more than {limit_s:.0f} s")
         elif child.job is not None and child.phase != "reference":
-            limit_bytes = self._limits.memory_bytes + 16 * child.job.subject.bytes_moved
+            limit_bytes = self._limits.memory_bytes + 16 * child.job.spec.bytes_moved
             if child.memory_bytes() - child.resting_bytes > limit_bytes:
                 self._fail(child, Status.OUT_OF_MEMORY, f"used more than {limit_bytes >> 20} MiB")
 

@@ -21,7 +21,7 @@ from space.knobs import Config, Refused
 from space.program import Program, build
 from space.space import Space
 from tuner.measure.fixture import Fixture, Guarded
-from tuner.measure.job import Job, Outcome, Status, Subject, Timing
+from tuner.measure.job import Job, Outcome, Status, TaskSpec, Timing
 from tuner.measure.probe import Probe
 from tuner.measure.reference import reference_program
 
@@ -60,7 +60,7 @@ class _Build:
 class _Bench:
     """What a worker keeps for one task."""
 
-    subject: Subject
+    spec: TaskSpec
     space: Space
     reference: Any = None
     fixture: Fixture | None = None
@@ -89,7 +89,7 @@ class Trials:
     def run(self, job: Job) -> Outcome:
         self._phases_s = Counter()
         try:
-            bench = self._bench(job.subject)
+            bench = self._bench(job.spec)
             ready = [self._prepare(bench, config) for config in job.configs]
             return self._time(job, bench, ready)
         except _Failure as failure:
@@ -113,19 +113,19 @@ class Trials:
         finally:
             self._phases_s["check" if name == "reference" else name] += time.thread_time() - started  # type: ignore[assignment]
 
-    def _bench(self, subject: Subject) -> _Bench:
-        bench = self._benches.pop(subject.key, None)
+    def _bench(self, spec: TaskSpec) -> _Bench:
+        bench = self._benches.pop(spec.key, None)
         if bench is None or bench.fixture is None:
             with self._phase("reference", Status.NO_REFERENCE):
                 if bench is None:
-                    func = tvm.ir.load_json(subject.func_json)
-                    workload = Workload(func, subject.constants, subject.sizes)
-                    extensions = pickle.loads(subject.extensions)
-                    bench = _Bench(subject, Space(workload, subject.cpu, extensions=extensions))
-                    bench.reference = _compile(reference_program(workload.sized), subject.cpu)
-                self._make_room(2 * subject.bytes_moved)
-                bench.fixture = Fixture(bench.space.workload, subject.inputs, bench.reference)
-        self._benches[subject.key] = bench
+                    func = tvm.ir.load_json(spec.func_json)
+                    workload = Workload(func, spec.constants, spec.sizes)
+                    extensions = pickle.loads(spec.extensions)
+                    bench = _Bench(spec, Space(workload, spec.cpu, extensions=extensions))
+                    bench.reference = _compile(reference_program(workload.sized), spec.cpu)
+                self._make_room(2 * spec.bytes_moved)
+                bench.fixture = Fixture(bench.space.workload, spec.inputs, bench.reference)
+        self._benches[spec.key] = bench
         return bench
 
     def _make_room(self, size_bytes: int) -> None:
@@ -143,12 +143,12 @@ class Trials:
             if (built := bench.builds.get(config)) is None:
                 program = bench.space.replay(config).program()
                 built = bench.builds[config] = _Build(
-                    program, _compile(program.main, bench.subject.cpu)
+                    program, _compile(program.main, bench.spec.cpu)
                 )
             program = built.program
             recipe = 0 if program.pack is None else tvm_ffi.structural_hash(program.pack)
             if recipe and recipe not in bench.packers:
-                bench.packers[recipe] = _compile(program.pack, bench.subject.cpu)
+                bench.packers[recipe] = _compile(program.pack, bench.spec.cpu)
         with self._phase("check", Status.CRASHED, fixture.reference_s):
             packed = self._pack(bench, program, recipe) if recipe else []
             own = [fixture.arguments[i].tensor for i in program.arguments]
@@ -161,15 +161,13 @@ class Trials:
                 raise _Failure(Status.CRASHED, damage)
             if difference := fixture.difference(config.exact):
                 raise _Failure(Status.WRONG, difference)
-        constants = [
-            fixture.arguments[i] for i in program.arguments if i in bench.subject.constants
-        ]
+        constants = [fixture.arguments[i] for i in program.arguments if i in bench.spec.constants]
         return _Ready(built, call, [guarded.tensor for guarded in constants + packed], first_call_s)
 
     def _pack(self, bench: _Bench, program: Program, recipe: int) -> list[Guarded]:
         """Most candidates of a task pack its constants in one of a few ways."""
         assert bench.fixture is not None
-        key = bench.subject.key, recipe, *program.pack_arguments
+        key = bench.spec.key, recipe, *program.pack_arguments
         if (packed := self._packed.pop(key, None)) is None:
             packed = [Guarded(shape, dtype) for shape, dtype in program.packed]
             constants = [bench.fixture.arguments[i] for i in program.pack_arguments]
@@ -183,7 +181,7 @@ class Trials:
 
     def _time(self, job: Job, bench: _Bench, ready: Sequence[_Ready]) -> Outcome:
         with self._phase("build", Status.BUILD_FAILED):
-            probe = self._probe(job.subject.cpu)
+            probe = self._probe(job.spec.cpu)
         turns: list[list[list[float]]] = [[] for _ in ready]
         with self._supervisor.alone(4 * job.turns * sum(r.first_call_s for r in ready)):
             started = time.perf_counter()
@@ -214,7 +212,7 @@ def _compile(func: tvm.tirx.PrimFunc, cpu: Cpu) -> Any:
 
 def _turn(candidate: _Ready, job: Job, probe: Probe) -> list[float]:
     """Seconds for each call, from a few milliseconds of them."""
-    call, cold = candidate.call, job.subject.cold and candidate.constants
+    call, cold = candidate.call, job.spec.cold and candidate.constants
 
     def sample(calls: int) -> float:
         if cold:

@@ -12,12 +12,12 @@ from tvm import relax
 
 from space.cpu import Cpu, detect
 from space.program import build, entry
-from tasks.errors import InputError
 from tasks.graph import expressions as ex
 from tasks.graph.extraction import CallTasks, Shapes, index_extents, lower_onnx, read_onnx
 from tasks.graph.graph import Graph
 from tasks.graph.lowering import lower
 from tasks.task import merge
+from tuner.errors import InputError
 from tuner.model.entry import network_module
 from tuner.model.memory import new_block, view
 from tuner.model.model import MANIFEST_FORMAT, Model

@@ -13,7 +13,7 @@ import numpy as np
 import tvm
 
 from space.cpu import Cpu
-from tasks.errors import InputError
+from tuner.errors import InputError
 from tuner.model.memory import new_block, view
 from tuner.model.profile import LayerTime, Profile
 from tuner.runtime import library as libraries

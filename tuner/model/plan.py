@@ -14,10 +14,10 @@ from dataclasses import dataclass
 from tvm import relax
 
 from space.program import Program
-from tasks.errors import InputError
 from tasks.graph import expressions as ex
 from tasks.graph.graph import Graph
 from tasks.task import Task, numpy_dtype
+from tuner.errors import InputError
 from tuner.runtime.arrays import ALIGNMENT_BYTES
 
 

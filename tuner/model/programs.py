@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from database import Store
 from space.program import Program
 from tasks.task import Task, merge
-from tuner import lookup
+from tuner.search import lookup
 
 Location = str | os.PathLike[str]
 

@@ -3,7 +3,7 @@
 import jinja2
 
 from database import Record, Store
-from tuner.records import script_of
+from tuner.api.records import script_of
 from tuner.report import charts, words
 from tuner.report.findings import Model
 

@@ -16,8 +16,8 @@ from tvm import tirx
 from space.analysis import expressions as ex
 from space.cpu import Cpu, detect
 from space.program import Program, build
-from tasks.errors import InputError
 from tasks.task import Task, numpy_dtype
+from tuner.errors import InputError
 from tuner.runtime import arrays, library
 from tuner.runtime.threads import use_threads
 

@@ -19,7 +19,7 @@ import numpy as np
 import tvm
 
 from space.cpu import Cpu, detect
-from tasks.errors import InputError
+from tuner.errors import InputError
 from tuner.runtime import arrays as aligned
 
 _FORMAT = 1

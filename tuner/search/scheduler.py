@@ -13,7 +13,7 @@ _HOPELESS = 12  # failures before any kernel
 
 
 @dataclass(eq=False)
-class Standing:
+class Progress:
     """What the scheduler knows about a task."""
 
     count: int
@@ -59,25 +59,25 @@ class Standing:
         return self.count * gap_s / tried**1.5 / trial_s
 
 
-Scheduler = Callable[[Sequence[Standing], bool], Standing | None]
+Scheduler = Callable[[Sequence[Progress], bool], Progress | None]
 
 
-def by_payoff(standings: Sequence[Standing], may_settle: bool) -> Standing | None:
+def by_payoff(tasks: Sequence[Progress], may_settle: bool) -> Progress | None:
     """A kernel for every task first, the largest first; then wherever a second saves most."""
-    open_ = [standing for standing in standings if not standing.is_closed]
+    open_ = [progress for progress in tasks if not progress.is_closed]
     open_ = [s for s in open_ if not s.is_settled] or ([] if may_settle else open_)
-    lacking = [standing for standing in open_ if standing.latency_s is None]
-    tuned = [standing for standing in open_ if standing.latency_s is not None]
+    lacking = [progress for progress in open_ if progress.latency_s is None]
+    tuned = [progress for progress in open_ if progress.latency_s is not None]
     if (unserved := [s for s in lacking if not s.pending]) or not tuned:
         return min(
             unserved or lacking,
             key=lambda s: (s.trials + s.pending, -s.count * s.size),
             default=None,
         )
-    return max(tuned, key=lambda standing: standing.payoff)
+    return max(tuned, key=lambda progress: progress.payoff)
 
 
-def round_robin(standings: Sequence[Standing], may_settle: bool) -> Standing | None:
+def round_robin(tasks: Sequence[Progress], may_settle: bool) -> Progress | None:
     """The baseline that `by_payoff` has to beat."""
-    open_ = [standing for standing in standings if not standing.is_closed]
-    return min(open_, key=lambda standing: standing.trials + standing.pending, default=None)
+    open_ = [progress for progress in tasks if not progress.is_closed]
+    return min(open_, key=lambda progress: progress.trials + progress.pending, default=None)

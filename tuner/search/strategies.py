@@ -112,11 +112,16 @@ class ModelSearch(RandomSearch):
         rng: random.Random,
         ranker: Ranker,
         cold: bool = False,
-        donors: Callable[[], Iterable[Config]] = tuple,
+        transferred: Callable[[], Iterable[Config]] = tuple,
         heuristics: Heuristics = Heuristics(),
     ) -> None:
         super().__init__(space, rng)
-        self._ranker, self._cold, self._donors, self._use = ranker, cold, donors, heuristics
+        self._ranker, self._cold, self._transferred_configs, self._use = (
+            ranker,
+            cold,
+            transferred,
+            heuristics,
+        )
         self._pool: dict[Config, _Entry] = {}
         self._pending: dict[Config, _Entry] = {}
         self._measured: list[tuple[float, _Entry]] = []  # the cheapest first
@@ -220,8 +225,8 @@ class ModelSearch(RandomSearch):
         if is_first:
             self._admit([space.decide(knobs.defaults)])
         self._admit(space.decide(knobs.at_random(rng)) for _ in range(32 if is_first else 4))
-        donors = self._donors() if self._use.transfer else ()
-        adapted = [space.decide(knobs.like(donor)) for donor in donors]
+        transferred = self._transferred_configs() if self._use.transfer else ()
+        adapted = [space.decide(knobs.like(config)) for config in transferred]
         self._admit(adapted)
         self._transferred.update(self._untried(adapted))
         for _ in range(3 if is_first else 1):

@@ -12,7 +12,7 @@ from space.analysis.stages import Compute
 from space.analysis.workload import Workload, multiplies
 from space.knobs import Config
 
-_DONORS = 3
+_NEIGHBOURS = 3
 _FARTHEST = 8.0  # in doublings, summed over the description
 
 
@@ -53,5 +53,5 @@ class Winners:
         if self._tree is None:
             self._tree = KDTree(np.array([place for place, _ in winners]), metric="manhattan")
         # One more, as the workload may be among the winners itself.
-        gaps, found = self._tree.query([describe(workload)], min(_DONORS + 1, len(winners)))
+        gaps, found = self._tree.query([describe(workload)], min(_NEIGHBOURS + 1, len(winners)))
         return [winners[i][1] for gap, i in zip(gaps[0], found[0], strict=True) if gap <= _FARTHEST]

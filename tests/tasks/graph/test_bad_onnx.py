@@ -6,9 +6,9 @@ import sys
 import onnx
 import pytest
 
-from tasks.errors import InputError
 from tasks.graph import onnx_tasks
 from tests.tasks.graph import networks
+from tuner.errors import InputError
 
 
 def refusal(path, shapes=None):

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from tvm import relax, tirx
 
-from tasks.errors import InputError
 from tasks.graph import onnx_tasks, relax_tasks
 from tests.tasks.graph import networks
+from tuner.errors import InputError
 
 
 def counts(tasks):

@@ -45,7 +45,7 @@ class Database:
         exact: bool = False,
     ) -> list[Record]:
         """The `k` best records on this machine, or on `machine`: confirmed first, then fastest."""
-        from tuner.lookup import locate
+        from tuner.search.lookup import locate
 
         workload_key, machine_key = locate(self._store, task_or_func, threads, machine)
         return self._store.top(workload_key, machine_key, k, exact)
@@ -95,6 +95,6 @@ class Database:
 
 
 def script_of(store: Store, record: Record) -> str:
-    from tuner.lookup import program_of
+    from tuner.search.lookup import program_of
 
     return program_of(store, record).script()

@@ -14,9 +14,9 @@ from database import Record
 from space.cpu import Cpu
 from space.knobs import Config, Refused
 from tasks.task import Task
-from tuner.measure.job import Job, Outcome, Speeds, Subject, Timing
-from tuner.result import TaskResult
-from tuner.search.scheduler import Standing
+from tuner.measure.job import Job, Outcome, Speeds, TaskSpec, Timing
+from tuner.search.result import TaskResult
+from tuner.search.scheduler import Progress
 from tuner.search.strategies import NOISE, RandomSearch
 
 FINALISTS, FINAL_TURNS = 3, 3
@@ -47,11 +47,11 @@ class Timed:
         return cls(record.id, config, record.latency_s, record.reference_s or 1, record.confirmed)
 
 
-class TaskRun:
+class TaskState:
     def __init__(self, task: Task, cpu: Cpu, exact: bool) -> None:
         self.task, self._cpu, self._exact = task, cpu, exact
         self.machine = cpu.machine_key(task.cache)
-        self.standing = Standing(task.count, task.flops + 10 * task.bytes_moved)
+        self.progress = Progress(task.count, task.flops + 10 * task.bytes_moved)
         self.search: RandomSearch | None = None  # made for its first trial
         self.incumbent: Timed | None = None  # the database's best when the run began
         self.fresh: list[Timed] = []
@@ -59,8 +59,8 @@ class TaskRun:
         self._finals_s: list[float] = []  # the winning time of each
 
     @functools.cached_property
-    def subject(self) -> Subject:
-        return Subject.of(self.task, self._cpu)
+    def spec(self) -> TaskSpec:
+        return TaskSpec.of(self.task, self._cpu)
 
     @property
     def best(self) -> Timed | None:
@@ -69,10 +69,10 @@ class TaskRun:
         return min(timed, key=lambda t: (not t.confirmed, t.latency_s), default=None)
 
     def trial(self, config: Config) -> Job:
-        best_s = self.standing.latency_s or float("inf")
+        best_s = self.progress.latency_s or float("inf")
         # An exact record can be a best too, for the look-ups that ask for one.
         rivals = [t.latency_s for t in self.fresh if t.config.exact or not config.exact]
-        return Job(self.subject, (config,), 1, best_s, min(rivals, default=float("inf")))
+        return Job(self.spec, (config,), 1, best_s, min(rivals, default=float("inf")))
 
     def add_trial(self, record_id: int, config: Config, outcome: Outcome) -> None:
         assert self.search is not None
@@ -80,12 +80,12 @@ class TaskRun:
         spent_s = sum(s for phase, s in outcome.phases_s.items() if phase != "check" or self.fresh)
         if outcome.speeds is None:
             self.failures[f"{outcome.status}: {outcome.reason}"] += 1
-            self.standing.add_trial(None, spent_s)
+            self.progress.add_trial(None, spent_s)
             self.search.tell(config, None)
             return
         timed = Timed(record_id, config, outcome.timings[0].latency_s, outcome.speeds.reference_s)
         self.fresh.append(timed)
-        self.standing.add_trial(timed.latency_s, spent_s)
+        self.progress.add_trial(timed.latency_s, spent_s)
         self.search.tell(config, timed.cost)
 
     def update_bound(self, speeds: Speeds) -> None:
@@ -97,7 +97,7 @@ class TaskRun:
         # The probe's copy misses the L2, so what fits the L2 may go faster.
         fits = size_bytes < cpu.l2_bytes * cpu.threads
         moving_s = size_bytes / speeds.bandwidth_bytes_per_s / (4 if fits else 1)
-        self.standing.bound_s = max(computing_s, moving_s)
+        self.progress.bound_s = max(computing_s, moving_s)
 
     @functools.cached_property
     def finalists(self) -> list[Timed]:
@@ -123,13 +123,13 @@ class TaskRun:
         return True
 
     def final(self) -> Job:
-        return Job(self.subject, tuple(timed.config for timed in self.finalists), FINAL_TURNS)
+        return Job(self.spec, tuple(timed.config for timed in self.finalists), FINAL_TURNS)
 
     @property
     def wants_rematch(self) -> bool:
         """A slow spell can last through all the turns of a final, and then decides it by luck."""
-        assert self.standing.latency_s is not None
-        is_slow = min(self._finals_s) > _SLOW_FINAL * self.standing.latency_s
+        assert self.progress.latency_s is not None
+        is_slow = min(self._finals_s) > _SLOW_FINAL * self.progress.latency_s
         return is_slow and len(self._finals_s) < _MOST_FINALS
 
     def crown(self, timings: Sequence[Timing], speeds: Speeds) -> bool:
@@ -156,7 +156,7 @@ class TaskRun:
             failure = commonest[0][0] if commonest else "the run ended before its first trial did"
         latency_s = best.latency_s if best else None
         return TaskResult(
-            task, task.name, task.count, task.flops, self.standing.trials, latency_s, failure
+            task, task.name, task.count, task.flops, self.progress.trials, latency_s, failure
         )
 
 

@@ -7,7 +7,7 @@ import numbers
 import time
 from dataclasses import dataclass, field
 
-from tasks.errors import InputError
+from tuner.errors import InputError
 
 STRATEGIES = ("model", "random")
 _DEFAULT_TIME_S = 60.0

@@ -17,10 +17,9 @@ from space.cpu import detect
 from space.knobs import Config, Refused
 from space.program import Program
 from space.space import Space
-from tasks.errors import InputError
 from tasks.task import Task, as_task
-from tuner.measure.errors import RunnerError
-from tuner.measure.job import Job, Status, Subject
+from tuner.errors import InputError, RunnerError
+from tuner.measure.job import Job, Status, TaskSpec
 from tuner.runtime.library import missing_instructions
 
 _DEFAULT_ATTEMPTS = 4
@@ -127,7 +126,7 @@ def default_programs(
         def attempt(number: int, attempts: int) -> None:
             proposal = searches[number].ask() if attempts < _DEFAULT_ATTEMPTS else None
             job = Job(
-                Subject.of(tasks[number], pool.cpu),
+                TaskSpec.of(tasks[number], pool.cpu),
                 (proposal.config if proposal else Config(),),
                 1,
                 0,

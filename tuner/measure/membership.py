@@ -1,7 +1,7 @@
 """Which of a cluster's workers get trials.
 
 A newcomer is asked for its version of the tuner, then for its description. If it is of the run's
-kind, and no other member works on its cores, it starts a station and works there.
+kind, and no other member works on its cores, it starts a pool and works there.
 """
 
 from __future__ import annotations
@@ -18,8 +18,8 @@ from typing import Any
 import tvm
 
 from space.cpu import Cpu
-from tasks.errors import InputError
-from tuner.measure import station
+from tuner.errors import InputError
+from tuner.measure import remote_pool
 from tuner.measure.dask_link import Link, Reply
 from tuner.measure.job import Job
 from tuner.measure.pool import Limits
@@ -33,15 +33,15 @@ _DISTRIBUTION = "tensor-tuner"
 class Member:
     address: str
     label: str
-    description: station.Description | None = None  # once it has been found fit
+    description: remote_pool.Description | None = None  # once it has been found fit
     refusal: str | None = None
-    is_hired: bool = False
-    station: str = ""
-    capacity: int = 0  # until its station has started
+    is_selected: bool = False
+    pool_name: str = ""
+    capacity: int = 0  # until its pool has started
     jobs: dict[int, Job] = field(default_factory=dict)  # by ticket
-    sent: set[int] = field(default_factory=set)  # the tickets in the last call to its station
+    sent: set[int] = field(default_factory=set)  # the tickets in the last call to its pool
     is_in_call: bool = False
-    knows: set[str] = field(default_factory=set)  # the Subjects that its station has
+    knows: set[str] = field(default_factory=set)  # the TaskSpecs that its pool has
 
 
 def kind_of(cpu: Cpu) -> str:
@@ -49,7 +49,7 @@ def kind_of(cpu: Cpu) -> str:
     return cpu.machine_key("").removesuffix("/")
 
 
-class Roster:
+class Membership:
     """`on_leave` gets each member that leaves or is refused, with the jobs that it still had."""
 
     def __init__(
@@ -95,7 +95,7 @@ class Roster:
             member = self._members[address] = Member(address, label)
             # From the standard library: a worker that cannot unpickle a task shuts down.
             self.ask(member, self._check_version, version, _DISTRIBUTION)
-        self._hire()
+        self._select()
 
     def ask(
         self,
@@ -136,10 +136,10 @@ class Roster:
         if theirs != (ours := version(_DISTRIBUTION)):
             self._refuse(member, f"has {_DISTRIBUTION} {theirs}, not {ours}")
         else:
-            self.ask(member, self._check_description, station.describe)
+            self.ask(member, self._check_description, remote_pool.describe)
 
     def _check_description(self, member: Member, answer: bytes) -> None:
-        theirs: station.Description = pickle.loads(answer)
+        theirs: remote_pool.Description = pickle.loads(answer)
         if theirs.tvm_version != tvm.__version__:
             self._refuse(member, f"has TVM {theirs.tvm_version}, not {tvm.__version__}")
         elif self._threads is not None and self._threads > theirs.most_threads:
@@ -153,22 +153,22 @@ class Roster:
     def _fit(self) -> dict[Member, Cpu]:
         return {m: m.description.cpu for m in self._members.values() if m.description}
 
-    def _hire(self) -> None:
+    def _select(self) -> None:
         """One pool keeps all its cores busy, so other workers on those cores stand by."""
         if self._cpu is None:
             return
-        taken = _cores(member for member in self._members.values() if member.is_hired)
+        taken = _cores(member for member in self._members.values() if member.is_selected)
         # Those with few cores first, since more of them can time side by side.
         for member, cpu in sorted(self._fit().items(), key=lambda fit: len(_cores(fit[:1]))):
-            if member.is_hired or taken & _cores([member]) or kind_of(cpu) != kind_of(self._cpu):
+            if member.is_selected or taken & _cores([member]) or kind_of(cpu) != kind_of(self._cpu):
                 continue
-            member.is_hired = True
+            member.is_selected = True
             taken |= _cores([member])
             limits = pickle.dumps(self._limits)
-            self.ask(member, self._start_work, station.start, cpu.threads, limits, keep=True)
+            self.ask(member, self._start_work, remote_pool.start, cpu.threads, limits, keep=True)
 
     def _start_work(self, member: Member, answer: tuple[str, int]) -> None:
-        member.station, member.capacity = answer
+        member.pool_name, member.capacity = answer
         log.info("%s joined", member.label)
 
 

@@ -25,14 +25,14 @@ from database import Store
 from space.knobs import Config
 from space.space import Space
 from tasks.task import Task
-from tuner.ledger import Ledger
 from tuner.measure.job import Job, Outcome, Runner, Speeds, Status
-from tuner.result import Result
+from tuner.search.result import Result
+from tuner.search.run_records import RunRecords
 from tuner.search.scheduler import Scheduler, by_payoff
+from tuner.search.settings import Settings
 from tuner.search.strategies import Heuristics, ModelSearch, Proposal, RandomSearch
+from tuner.search.task_state import FINAL_TURNS, FINALISTS, TaskState, Timed
 from tuner.search.transfer import Winners
-from tuner.settings import Settings
-from tuner.task_run import FINAL_TURNS, FINALISTS, TaskRun, Timed
 
 log = logging.getLogger("tuner")
 
@@ -68,7 +68,7 @@ class Loop:
     ) -> None:
         self.settings, self._runner, self._on_change = settings, runner, on_change
         self._parts = parts or Parts()
-        self.tasks = [TaskRun(task, runner.cpu, settings.exact) for task in tasks]
+        self.tasks = [TaskState(task, runner.cpu, settings.exact) for task in tasks]
         self.interrupt = threading.Event()
         self.trials = 0
         self._speeds: deque[Speeds] = deque(maxlen=max(9, len(tasks)))
@@ -77,7 +77,7 @@ class Loop:
         self._winners = Winners()
         self._good_trials_s: Counter[str] = Counter()  # by phase
         with self._phase("storage"):
-            self._ledger = Ledger(store, settings, self.tasks, runner.cpu)
+            self._records = RunRecords(store, settings, self.tasks, runner.cpu)
 
     @property
     def elapsed_s(self) -> float:
@@ -102,7 +102,7 @@ class Loop:
         ended_by = self._explore()
         self._retime_finalists()
         with self._phase("storage"):
-            self._ledger.finish(self.elapsed_s, self.speeds, self._phases_s)
+            self._records.finish(self.elapsed_s, self.speeds, self._phases_s)
         ended_by = "interrupt" if self.interrupt.is_set() else ended_by
         results = [task.result() for task in self.tasks]
         return Result(results, self.elapsed_s, ended_by, self.peak_flops_per_s, self._phases_s)
@@ -110,12 +110,12 @@ class Loop:
     def _resume(self) -> None:
         with self._phase("storage"):
             for run in self.tasks:
-                if best := self._ledger.incumbent(run):
-                    run.incumbent, run.standing.latency_s = best, best.latency_s
+                if best := self._records.incumbent(run):
+                    run.incumbent, run.progress.latency_s = best, best.latency_s
                     self._winners.add(run.task.workload, best.config)
         if self.settings.strategy == "model" and any(run.incumbent is None for run in self.tasks):
             with self._phase("search"):
-                for workload, config in self._ledger.winners():
+                for workload, config in self._records.winners():
                     self._winners.add(workload, config)
 
     # Trials
@@ -131,7 +131,7 @@ class Loop:
     def _submit_trials(self) -> str | None:
         """Fill the runner. Returns the reason if no more trials are to start."""
         time_s, trials = self.settings.time_s, self.settings.trials
-        by_standing = {run.standing: run for run in self.tasks}
+        by_progress = {run.progress: run for run in self.tasks}
         hurried = self._runner.capacity - len(self._under_way) > _CALM_VACANCIES
         while not self.interrupt.is_set():
             if time_s is not None and self.elapsed_s + min(self._reserve_s(), time_s / 3) >= time_s:
@@ -141,22 +141,22 @@ class Loop:
             if trials is not None and self.trials + len(self._under_way) >= trials:
                 return "trials"
             with self._phase("search"):
-                standing = self._parts.scheduler(list(by_standing), trials is None)
-                if standing is None:
-                    return "exhausted" if all(s.is_closed for s in by_standing) else "settled"
-                run = by_standing[standing]
+                progress = self._parts.scheduler(list(by_progress), trials is None)
+                if progress is None:
+                    return "exhausted" if all(s.is_closed for s in by_progress) else "settled"
+                run = by_progress[progress]
                 run.search = run.search or self._start_search(run)
                 proposal = run.search.ask(self.progress > _FINISHING, hurried)
             if proposal is None:
-                standing.is_closed = True
+                progress.is_closed = True
                 continue
-            standing.pending += 1
+            progress.pending += 1
             self._submit(run.trial(proposal.config), functools.partial(self._record, run, proposal))
         return None
 
     def _reserve_s(self) -> float:
         """The time to keep for the trials under way and for the finalists."""
-        if any(run.standing.awaits_kernel for run in self.tasks):
+        if any(run.progress.awaits_kernel for run in self.tasks):
             return 0
         good = max(1, sum(len(run.fresh) for run in self.tasks))
         build_s, check_s, timing_s = (self._good_trials_s[p] / good for p in PHASES[1:4])
@@ -165,15 +165,18 @@ class Loop:
         final_s = FINAL_TURNS * timing_s + check_s + build_s / 3
         return len(self._under_way) * (build_s + timing_s) + finalists * final_s
 
-    def _start_search(self, run: TaskRun) -> RandomSearch:
+    def _start_search(self, run: TaskState) -> RandomSearch:
         task, settings, parts = run.task, self.settings, self._parts
         space = Space(task.workload, self._runner.cpu, settings.exact, task.extensions)
         rng = random.Random(f"{settings.seed} {task.key}")
         search = RandomSearch(space, rng)
         if settings.strategy == "model":
-            donors, cold = functools.partial(self._winners.nearest, task.workload), run.subject.cold
-            search = ModelSearch(space, rng, parts.ranker, cold, donors, parts.heuristics)
-        history = self._ledger.history(run)
+            transferred, cold = (
+                functools.partial(self._winners.nearest, task.workload),
+                run.spec.cold,
+            )
+            search = ModelSearch(space, rng, parts.ranker, cold, transferred, parts.heuristics)
+        history = self._records.history(run)
         costs = [Timed.of(record).cost if record.latency_s else None for record in history]
         configs = [Config.from_dict(record.config) for record in history]
         search.resume(list(zip(configs, costs, strict=True)))
@@ -181,22 +184,22 @@ class Loop:
         log.info("%s: set up, x%d, %d stored trials", task.name, task.count, len(history))
         return search
 
-    def _record(self, run: TaskRun, proposal: Proposal, outcome: Outcome) -> None:
-        run.standing.pending -= 1
+    def _record(self, run: TaskState, proposal: Proposal, outcome: Outcome) -> None:
+        run.progress.pending -= 1
         if outcome.status is Status.NO_REFERENCE:
-            run.standing.is_closed = True
+            run.progress.is_closed = True
             hint = "if it reads indices from data, give the Task inputs="
             run.failures[f"the unscheduled program cannot run ({outcome.reason}); {hint}"] += 1
             return
         with self._phase("storage"):
-            record_id = self._ledger.add_trial(run, proposal, outcome, self.elapsed_s)
+            record_id = self._records.add_trial(run, proposal, outcome, self.elapsed_s)
         self.trials += 1
         with self._phase("search"):
             run.add_trial(record_id, proposal.config, outcome)
             if outcome.timings and (speeds := self.speeds):
                 run.update_bound(speeds)
                 self._good_trials_s.update(outcome.phases_s)
-                if outcome.timings[0].latency_s == run.standing.latency_s:
+                if outcome.timings[0].latency_s == run.progress.latency_s:
                     self._winners.add(run.task.workload, proposal.config)
 
     # Finals
@@ -204,12 +207,12 @@ class Loop:
     def _retime_finalists(self) -> None:
         """The heaviest tasks first, in case the time runs out."""
         deadline_s = (self.settings.time_s or math.inf) * (1 + _GRACE)
-        by_weight = sorted(self.tasks, key=lambda r: -r.task.count * (r.standing.latency_s or 0))
+        by_weight = sorted(self.tasks, key=lambda r: -r.task.count * (r.progress.latency_s or 0))
         waiting = by_weight if self._parts.confirms else []
         while waiting or self._under_way:
             if self.interrupt.is_set() or self.elapsed_s >= deadline_s:
                 return
-            ready = next((run for run in waiting if not run.standing.pending), None)
+            ready = next((run for run in waiting if not run.progress.pending), None)
             if ready is None or len(self._under_way) >= self._runner.capacity:
                 self._collect()
                 continue
@@ -217,13 +220,13 @@ class Loop:
             if ready.finalists:
                 self._submit(ready.final(), functools.partial(self._confirm, ready, waiting))
 
-    def _confirm(self, run: TaskRun, waiting: list[TaskRun], outcome: Outcome) -> None:
+    def _confirm(self, run: TaskState, waiting: list[TaskState], outcome: Outcome) -> None:
         if outcome.speeds is None:
             log.warning("%s: its finalists were not re-timed: %s", run.task.name, outcome.reason)
             return
         if run.crown(outcome.timings, outcome.speeds):
             with self._phase("storage"):
-                self._ledger.retime(run.finalists, outcome.timings)
+                self._records.retime(run.finalists, outcome.timings)
         if run.wants_rematch:
             waiting.append(run)
 

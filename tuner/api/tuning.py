@@ -20,19 +20,19 @@ from database import Store
 from space.analysis import stages
 from space.analysis.workload import buffer_bytes
 from space.cpu import detect
-from tasks.errors import InputError
 from tasks.sources import load_tasks
 from tasks.task import Task, as_task, merge
-from tuner import lookup
+from tuner.errors import InputError
 from tuner.measure.job import Runner
 from tuner.measure.pool import LocalPool
-from tuner.result import Result
 from tuner.runtime import library
 from tuner.runtime.kernel import Kernel
-from tuner.settings import Settings
+from tuner.search import lookup
+from tuner.search.result import Result
+from tuner.search.settings import Settings
 
 if TYPE_CHECKING:
-    from tuner.loop import Loop
+    from tuner.search.loop import Loop
 
 log = logging.getLogger("tuner")
 
@@ -82,7 +82,7 @@ def run(
             raise InputError("there is nothing to tune; give at least one task.")
         for task in tasks:
             _check_size(task)
-        from tuner.loop import Loop  # imports XGBoost, also while the workers start
+        from tuner.search.loop import Loop  # imports XGBoost, also while the workers start
 
         with Store(db, create=True) as store:
             loop = Loop(tasks, settings, store, runner, on_change)

@@ -23,13 +23,13 @@ from tuner.measure.core_locks import physical_cores
 
 if TYPE_CHECKING:
     from space.cpu import Cpu
-    from tuner.measure.job import Job, Outcome, Runner, Subject
+    from tuner.measure.job import Job, Outcome, Runner, TaskSpec
 
 _POLL_S = 0.05
 _LONGEST_CALL_S = 1  # new jobs wait for the call before theirs
 _QUIET_INTERVAL_MS = 1000
 
-_stations: dict[str, _Station] = {}
+_pools: dict[str, _RemotePool] = {}
 
 
 class Description(NamedTuple):
@@ -64,14 +64,14 @@ def start(threads: int, limits: bytes) -> tuple[str, int]:
     for name in {"profile", "tick"} & set(worker.periodic_callbacks):
         callback = worker.periodic_callbacks[name]
         callback.callback_time = max(callback.callback_time, _QUIET_INTERVAL_MS)
-    station = _Station(worker, threads, limits)
-    return station.name, station.capacity()
+    pool = _RemotePool(worker, threads, limits)
+    return pool.name, pool.capacity()
 
 
 def request(name: str, awaited: Iterable[int], new: Mapping[int, Job], known: Set[str]) -> bytes:
-    """The argument of `exchange`. Jobs go by their tickets, and `known` Subjects by their keys."""
+    """The argument of `exchange`. Jobs go by their tickets, and `known` TaskSpecs by their keys."""
     orders = {
-        ticket: vars(job) | ({"subject": job.subject.key} if job.subject.key in known else {})
+        ticket: vars(job) | ({"spec": job.spec.key} if job.spec.key in known else {})
         for ticket, job in new.items()
     }
     return pickle.dumps((name, dict.fromkeys(awaited) | orders))
@@ -81,13 +81,13 @@ def exchange(requested: bytes) -> bytes | None:
     """Start the new jobs, wait a moment for any job to end, and give the outcomes by ticket.
 
     An outcome stays until a request leaves its ticket out, so Dask may safely repeat a call.
-    The answer is None if the station is gone, as it is after a restart.
+    The answer is None if the pool is gone, as it is after a restart.
     """
     name, orders = pickle.loads(requested)
-    if (station := _stations.get(name)) is None:
+    if (pool := _pools.get(name)) is None:
         return None
     distributed.secede()  # other runs' calls need not wait, whatever --nthreads says
-    outcomes = station.exchange(orders)
+    outcomes = remote_pool.exchange(orders)
     return None if outcomes is None else pickle.dumps(outcomes)
 
 
@@ -97,17 +97,17 @@ def make_pool(threads: int, limits: bytes) -> Runner:
     return LocalPool(threads, pickle.loads(limits))
 
 
-class _Station:
+class _RemotePool:
     """A pool on a thread of its own, since its children die with the thread that started them."""
 
     def __init__(self, worker: distributed.Worker, threads: int, limits: bytes) -> None:
         self._worker, self.name = worker, str(worker.get_current_task())
-        self._subjects: dict[str, Subject] = {}
+        self._specs: dict[str, TaskSpec] = {}
         self._inbox: queue.SimpleQueue[tuple[Job, Future[Outcome]]] = queue.SimpleQueue()
         self._awaited: dict[int, Future[Outcome]] = {}
         self._capacity: Future[int] = Future()
         self._ended: Future[None] = Future()
-        _stations[self.name] = self
+        _pools[self.name] = self
         threading.Thread(target=self._live, args=(threads, limits), daemon=True).start()
 
     def capacity(self) -> int:
@@ -120,12 +120,12 @@ class _Station:
             return self._ended.result()
         return {t: outcome.result() for t, outcome in self._awaited.items() if outcome.done()}
 
-    def _submit(self, subject: Subject | str, **fields: Any) -> Future[Outcome]:
+    def _submit(self, spec: TaskSpec | str, **fields: Any) -> Future[Outcome]:
         from tuner.measure.job import Job
 
-        subject = self._subjects[subject] if isinstance(subject, str) else subject
+        spec = self._specs[spec] if isinstance(spec, str) else spec
         outcome: Future[Outcome] = Future()
-        self._inbox.put((Job(self._subjects.setdefault(subject.key, subject), **fields), outcome))
+        self._inbox.put((Job(self._specs.setdefault(spec.key, spec), **fields), outcome))
         return outcome
 
     @property
@@ -143,7 +143,7 @@ class _Station:
             while self._is_wanted:  # it may be between two calls
                 time.sleep(_POLL_S)
         finally:
-            del _stations[self.name]
+            del _pools[self.name]
 
     def _serve(self, pool: Runner) -> None:
         under_way: dict[Job, Future[Outcome]] = {}

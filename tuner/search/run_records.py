@@ -12,21 +12,21 @@ import database
 from space.analysis.workload import Workload
 from space.cpu import Cpu
 from space.knobs import Config
-from tuner.lookup import stored_workload
 from tuner.measure.job import Outcome, Speeds, Timing
+from tuner.search.lookup import stored_workload
+from tuner.search.settings import Settings
 from tuner.search.strategies import Proposal
-from tuner.settings import Settings
-from tuner.task_run import TaskRun, Timed
+from tuner.search.task_state import TaskState, Timed
 
 _STORED_WINNERS = 64
 _STORED_SETTINGS = ("time_s", "trials", "seed", "strategy", "exact")
 
 
-class Ledger:
+class RunRecords:
     """Making one starts a run in the store."""
 
     def __init__(
-        self, store: database.Store, settings: Settings, runs: Sequence[TaskRun], cpu: Cpu
+        self, store: database.Store, settings: Settings, runs: Sequence[TaskState], cpu: Cpu
     ) -> None:
         self._store, self._exact = store, settings.exact
         chosen = {name: getattr(settings, name) for name in _STORED_SETTINGS}
@@ -34,11 +34,11 @@ class Ledger:
         tasks = [_described(run, cpu) for run in runs]
         self._run_id = store.start_run(database.RunInfo(settings.source, chosen, *versions, tasks))
 
-    def incumbent(self, run: TaskRun) -> Timed | None:
+    def incumbent(self, run: TaskState) -> Timed | None:
         best = self._store.best(run.task.key, run.machine, self._exact)
         return Timed.of(best) if best else None
 
-    def history(self, run: TaskRun) -> list[database.Record]:
+    def history(self, run: TaskState) -> list[database.Record]:
         return self._store.history(run.task.key, run.machine)
 
     def winners(self) -> Iterator[tuple[Workload, Config]]:
@@ -49,7 +49,7 @@ class Ledger:
                 yield stored_workload(stored), Config.from_dict(record.config)
 
     def add_trial(
-        self, run: TaskRun, proposal: Proposal, outcome: Outcome, elapsed_s: float
+        self, run: TaskState, proposal: Proposal, outcome: Outcome, elapsed_s: float
     ) -> int:
         timing = next(iter(outcome.timings), None)
         trial = database.Trial(
@@ -90,10 +90,10 @@ class Ledger:
         self._store.finish_run(self._run_id, wall_s, peak, bandwidth, dict(phases_s))
 
 
-def _described(run: TaskRun, cpu: Cpu) -> database.RunTask:
-    task, constants = run.task, list(run.subject.constants)
+def _described(run: TaskState, cpu: Cpu) -> database.RunTask:
+    task, constants = run.task, list(run.spec.constants)
     workload = database.Workload(
-        task.key, run.subject.func_json, constants, task.flops, task.bytes_moved
+        task.key, run.spec.func_json, constants, task.flops, task.bytes_moved
     )
     machine = database.Machine(run.machine, cpu.name, sorted(cpu.features), cpu.threads, task.cache)
     return database.RunTask(task.name, task.count, workload, machine)

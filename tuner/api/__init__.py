@@ -1,0 +1,1 @@
+"""What `import tuner` offers: `tuning` runs the loop, and `records` queries its results."""
