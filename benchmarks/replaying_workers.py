@@ -2,7 +2,7 @@
 
     python -m benchmarks.replaying_workers ADDRESS COUNT OUTCOMES SPANS
 
-All is real down to the station, whose pool is replaced. Each worker claims a machine of its own.
+All is real down to the local pool, which is replaced. Each worker claims a machine of its own.
 """
 
 from __future__ import annotations

@@ -221,7 +221,7 @@ def test_a_lost_workers_trials_go_to_one_that_joins(cluster, client, monkeypatch
         subjects_sent.append(any(job.spec.key not in known for job in new.values()))
         return request(name, awaited, new, known)
 
-    monkeypatch.setattr(station, "request", counting)
+    monkeypatch.setattr(remote_pool, "request", counting)
     cluster.kill("right")
     cluster.kill("both")
     with contextlib.closing(ClusterRunner(client, threads=1)) as runner:

@@ -2,7 +2,7 @@
 
     ClusterRunner places a job -> dask_link -> Dask -> remote_pool -> the worker's own LocalPool
 
-Dask carries the calls and says who is there, and `membership` decides who of them may work. Dask does
+Dask carries the calls and says who is there, and `membership` decides who may work. Dask does
 not place the jobs: it knows nothing of CPUs' kinds, or of which worker has a task's arrays.
 
 A worker has one call at a time, which takes it all its new jobs and brings back all that have

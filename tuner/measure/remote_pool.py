@@ -87,7 +87,7 @@ def exchange(requested: bytes) -> bytes | None:
     if (pool := _pools.get(name)) is None:
         return None
     distributed.secede()  # other runs' calls need not wait, whatever --nthreads says
-    outcomes = remote_pool.exchange(orders)
+    outcomes = pool.exchange(orders)
     return None if outcomes is None else pickle.dumps(outcomes)
 
 
