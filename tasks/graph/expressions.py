@@ -11,6 +11,10 @@ from tvm import relax, tirx
 
 Shape = tuple[int, ...]
 
+NARROW_FLOATS = ("float16", "bfloat16")
+_INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
+DTYPES = frozenset(["bool", *_INTEGERS, *NARROW_FLOATS, "float32", "float64"])
+
 
 def operator(expr: relax.Expr | None) -> str | None:
     """The short name of the operator that `expr` calls, such as "conv2d"."""
@@ -25,6 +29,15 @@ def shape_of(tensor: relax.Expr) -> Shape:
 
 def dtype_of(tensor: relax.Expr) -> str:
     return str(tensor.ty.dtype)
+
+
+def is_float(tensor: relax.Expr) -> bool:
+    return "float" in dtype_of(tensor)
+
+
+def sum_dtype(tensor: relax.Expr) -> str:
+    """The type in which its elements are added up."""
+    return "float32" if dtype_of(tensor) in NARROW_FLOATS else dtype_of(tensor)
 
 
 def is_static(ty: relax.Type) -> bool:
@@ -52,6 +65,27 @@ def array_of(constant: relax.Expr) -> np.ndarray:
 
 def constant(value: Any, dtype: str) -> relax.Expr:
     return relax.const(np.asarray(value, dtype, order="C"), dtype)
+
+
+def like(tensor: relax.Expr, value: Any) -> relax.Expr:
+    """A constant with the dtype of `tensor`."""
+    return constant(value, dtype_of(tensor))
+
+
+def positions_along(tensor: relax.Expr, axis: int) -> relax.Expr:
+    """0, 1, 2 and so on, shaped to broadcast along one axis of `tensor`."""
+    extent, *later = shape_of(tensor)[axis:]
+    return constant(np.arange(extent).reshape(extent, *[1] * len(later)), "int64")
+
+
+def cast(tensor: relax.Expr, dtype: str) -> relax.Expr:
+    return tensor if dtype_of(tensor) == dtype else relax.op.astype(tensor, dtype)
+
+
+def sliced(tensor: relax.Expr, axis: int, begin: int, end: int) -> relax.Expr:
+    if begin == 0 and end >= shape_of(tensor)[axis]:
+        return tensor
+    return relax.op.strided_slice(tensor, [axis % tensor.ty.ndim], [begin], [end])
 
 
 def reshape(tensor: relax.Expr, shape: Sequence[int]) -> relax.Call:

@@ -6,7 +6,6 @@ import functools
 import os
 from collections.abc import Mapping, Sequence
 
-import numpy as np
 import tvm
 import tvm_ffi
 from tvm import relax, tirx
@@ -45,13 +44,19 @@ def relax_tasks(mod: tvm.IRModule) -> list[Task]:
 def read_onnx(path: str | os.PathLike[str], shapes: Shapes | None) -> tuple[Graph, list[str]]:
     """An ONNX file's graph, and the names of its outputs."""
     try:
+        from tasks.graph.onnx_file import input_types, load_model
         from tasks.graph.onnx_import import import_onnx
     except ImportError as error:
         raise InputError(
-            f"{path}: reading ONNX needs the onnx package; install tensor-tuner with its extra "
+            f"{path}: reading ONNX needs onnx and onnxruntime; install tensor-tuner with its extra "
             "`onnx`, as in pip install '.[onnx]'."
         ) from error
-    return import_onnx(path, shapes or {})
+    model = load_model(path)
+    types = input_types(model.graph, shapes or {}, path)
+    try:
+        return import_onnx(model, types), [output.name for output in model.graph.output]
+    except InputError as error:
+        raise InputError(f"{path}, {error}") from error
 
 
 def lower_onnx(graph: Graph, path: str | os.PathLike[str]) -> Graph:
@@ -104,16 +109,5 @@ class CallTasks:
 
 def index_extents(graph: Graph) -> dict[relax.Var, int]:
     """For each input that indexes a table, such as token ids, the length of the shortest one."""
-    extents: dict[relax.Var, int] = {}
-    for value in graph.bindings.values():
-        if ex.operator(value) != "take" or value.attrs.mode != "fast":
-            continue
-        table, indices = value.args
-        views = ("reshape", "expand_dims", "squeeze", "flatten", "permute_dims", "astype")
-        while (view := graph.producer(indices, *views)) is not None:
-            indices = view.args[0]
-        if indices not in graph.bindings and isinstance(indices, relax.Var):
-            shape, axis = ex.shape_of(table), value.attrs.axis
-            extent = int(np.prod(shape)) if axis is None else shape[axis]
-            extents[indices] = min(extent, extents.get(indices, extent))
-    return extents
+    longest_first = sorted(graph.index_checks, key=lambda check: -check.extent)
+    return {c.indices: c.extent for c in longest_first if c.indices not in graph.bindings}

@@ -36,7 +36,7 @@ class _Partition:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self.kinds = {var: kind_of(value) for var, value in graph.bindings.items()}
-        self.outputs = set(ex.tensors_in(graph.result))
+        self.outputs = set(graph.kept())
         self.owners: dict[relax.Var, Group] = {}
         self.readers: dict[relax.Var, set[relax.Var]] = {var: set() for var in graph.bindings}
         self.depths: dict[relax.Var, int] = {}

@@ -10,7 +10,9 @@ import tvm_ffi
 from tvm import relax, tirx
 
 from tasks.graph import expressions as ex
+from tasks.graph.errors import UnsupportedNode
 from tasks.graph.folding import fold
+from tasks.graph.indexing import IndexCheck, guarded, require_within
 from tuner.errors import InputError
 
 # Returns what to compute in place of a call, or None to keep it. The result may nest calls, and
@@ -24,6 +26,9 @@ class Graph:
     `emit` is the only way in. It folds constants, reuses what was computed before and applies the
     rules, so a pass is no more than a list of rules. A variable is named after the node of the
     source model that it comes from; names need not be unique.
+
+    No kernel leaves its memory, whatever its indices. `index_checks` says which tensors a call has
+    to look at to know that they were in range; those are kept like results.
     """
 
     def __init__(self, params: Sequence[relax.Var], rules: Sequence[Rule] = ()) -> None:
@@ -31,6 +36,7 @@ class Graph:
         self.bindings: dict[relax.Var, relax.Expr] = {}
         self.result: relax.Expr = relax.Tuple([])
         self.kernels: dict[relax.GlobalVar, tirx.PrimFunc] = {}  # what call_tir refers to
+        self.index_checks: list[IndexCheck] = []
         self.positions: dict[relax.Var, int] = {}
         self._rules = rules
         self._shared: set[relax.Expr] = set()
@@ -61,6 +67,10 @@ class Graph:
         value = self.bindings.get(expr) if isinstance(expr, relax.Var) else None
         return value if ex.operator(value) in operators else None
 
+    def kept(self) -> list[relax.Expr]:
+        """What must still be there after a call: the results and the checked indices."""
+        return [*ex.tensors_in(self.result), *(check.indices for check in self.index_checks)]
+
     def is_shared(self, expr: relax.Expr) -> bool:
         """During a rewrite, whether `expr` has more than one reader."""
         return expr in self._shared
@@ -76,6 +86,8 @@ class Graph:
             if readers[var] > 1:
                 graph._shared.add(moved[var])
         graph.result = graph.emit(ex.substitute(self.result, moved), "")
+        for indices, extent, node in self.index_checks:
+            require_within(graph, moved.get(indices, indices), extent, node)
         graph._prune()
         graph._known.clear()  # it holds every version of every weight
         return graph
@@ -91,7 +103,8 @@ class Graph:
         moved = dict(arguments or {})
         for binding in bindings:
             value = ex.substitute(binding.value, moved)
-            moved[binding.var] = self.emit(value, name or binding.var.name)
+            node = name or binding.var.name
+            moved[binding.var] = self.emit(guarded(self, value, node), node)
         return self.emit(ex.substitute(result, moved), name or "")
 
     def emit(self, expr: relax.Expr, name: str) -> relax.Expr:
@@ -124,10 +137,8 @@ class Graph:
         if ex.operator(call) == "tensor_to_shape" and ex.is_constant(call.args[0]):
             return relax.ShapeExpr(ex.array_of(call.args[0]).tolist())
         if not ex.is_static(call.ty):
-            raise InputError(
-                f"node {name!r}: the shape of its result depends on the data; only fixed shapes "
-                "compile, so cut the model before it."
-            )
+            reason = "the shape of its result depends on the data"
+            raise UnsupportedNode(name, str(ex.operator(call)), reason)
         if isinstance(call.ty, relax.TensorType) and min(ex.shape_of(call), default=0) < 0:
             raise InputError(
                 f"node {name!r}: its result would have the shape {ex.shape_of(call)}; give the "
@@ -147,7 +158,7 @@ class Graph:
 
     def _prune(self) -> Counter[relax.Expr]:
         """Drops the bindings that nothing reads, and counts the readers of the others."""
-        readers = Counter(ex.tensors_in(self.result))
+        readers = Counter(self.kept())
         for var, value in reversed(list(self.bindings.items())):
             if var in readers:
                 readers.update(ex.tensors_in(value))

@@ -11,8 +11,10 @@ from tvm import relax, s_tir, tirx
 
 from tasks.graph import expressions as ex
 from tasks.graph import layout, simplify
+from tasks.graph.errors import UnsupportedNode
 from tasks.graph.fusion import Group, partition
 from tasks.graph.graph import Graph, kernels_of
+from tasks.graph.indexing import require_within
 from tasks.graph.operators import BINARY, CONVOLUTIONS, Kind, kind_of
 from tuner.errors import InputError
 
@@ -58,6 +60,8 @@ def lower(graph: Graph) -> Graph:
         bindings = [binding for block in caller.body.blocks for binding in block.bindings]
         moved[result] = lowered.splice(bindings, caller.body.body, arguments, name)
     lowered.result = ex.substitute(graph.result, moved)
+    for indices, extent, node in graph.index_checks:
+        require_within(lowered, moved.get(indices, indices), extent, node)
     return lowered
 
 
@@ -115,16 +119,20 @@ def _make_kernel(
             mod = relax.backend.DispatchSortScan()(builder.get())
         mod = relax.transform.FuseTIR()(relax.transform.LegalizeOps()(mod))
     except Exception as error:  # TVM raises many kinds, and each means the same to the user
-        operator = ex.operator(graph.bindings[group.anchor])
-        raise InputError(
-            f"node {group.anchor.name!r}: TVM has no CPU kernel for this use of {operator}; "
-            "replace the operator, or cut the model before it."
-        ) from error
+        raise _no_kernel(graph, group) from error
+    calls = [binding.value for block in mod["main"].body.blocks for binding in block.bindings]
+    if any(ex.operator(call) not in _LOWERED for call in calls):
+        raise _no_kernel(graph, group)
     kernels = kernels_of(mod)
     if _has_short_epilogue(graph, group):
         kernels = {symbol: _inline_epilogue(func) for symbol, func in kernels.items()}
     lowered.kernels.update(kernels)
     return mod["main"]
+
+
+def _no_kernel(graph: Graph, group: Group) -> UnsupportedNode:
+    operator = str(ex.operator(graph.bindings[group.anchor]))
+    return UnsupportedNode(group.anchor.name, operator, "TVM has no CPU kernel for this use of it")
 
 
 def _has_short_epilogue(graph: Graph, group: Group) -> bool:

@@ -95,16 +95,18 @@ def _declared_axes(tensor: onnx.TypeProto.Tensor) -> list[int | str] | None:
     if not tensor.HasField("shape"):
         return None
     return [
-        axis.dim_value if axis.dim_value > 0 else axis.dim_param or f"axis{i}"
+        axis.dim_value
+        if axis.HasField("dim_value") and axis.dim_value >= 0
+        else axis.dim_param or f"axis{i}"
         for i, axis in enumerate(tensor.shape.dim)
     ]
 
 
 def _checked(shape: Sequence[int], axes: list[int | str] | None, place: str) -> tuple[int, ...]:
     if not isinstance(shape, Sequence) or not all(
-        isinstance(extent, int | np.integer) and extent > 0 for extent in shape
+        isinstance(extent, int | np.integer) and extent >= 0 for extent in shape
     ):
-        raise InputError(f"{place} is given the shape {shape!r}; use whole numbers of 1 or more.")
+        raise InputError(f"{place} is given the shape {shape!r}; use whole numbers of 0 or more.")
     if axes is not None and (
         len(axes) != len(shape)
         or any(isinstance(axis, int) and axis != n for axis, n in zip(axes, shape, strict=True))

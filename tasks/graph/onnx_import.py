@@ -1,152 +1,234 @@
-"""An ONNX model as a Graph, by way of TVM's operator converters.
+"""An ONNX model as a Graph, one node at a time.
 
-The converters run one node at a time, so that an error can name its node and each layer keeps its
-name. Because every shape is fixed, the shape arithmetic that exporters leave in a model is all
-constant; ONNX's own reference operators evaluate it, and the converters never see it.
+A node is evaluated if its inputs are constant. Otherwise it goes to its entry in the table of
+converters: brought up to the opset that the entry reads, then converted or expanded.
 """
 
 from __future__ import annotations
 
-import os
-import warnings
-from collections.abc import Mapping, Sequence
+import math
+from collections import ChainMap
+from collections.abc import Collection, Iterable, Iterator, Mapping, MutableMapping, Sequence
+from typing import Any
 
 import numpy as np
 import onnx
 from tvm import relax
-from tvm.relax.frontend.onnx import onnx_frontend
 
 from tasks.graph import expressions as ex
-from tasks.graph.graph import Graph, kernels_of
-from tasks.graph.onnx_file import input_types, load_model
-from tasks.graph.onnx_operators import PREFERRED, Operands
+from tasks.graph import onnx_schemas as schemas
+from tasks.graph.converters import CONVERTERS, NEWEST_OPSET
+from tasks.graph.converters.node import Node, Value
+from tasks.graph.errors import UnsupportedNode, first_line
+from tasks.graph.graph import Graph
+from tasks.graph.onnx_constants import Evaluator
+from tasks.graph.onnx_schemas import Body, Opsets, TensorType
 from tuner.errors import InputError
 
-_STANDARD_DOMAINS = ("", "ai.onnx")
-_RANDOM = ("Random", "Bernoulli", "Multinomial")
+__all__ = ["Importer", "UnsupportedNode", "import_onnx", "names_read", "node_name"]
+
+InputTypes = Mapping[str, tuple[tuple[int, ...], str]]
+Scope = MutableMapping[str, Value]
+
+_MOST_ELEMENTS = 2**31 - 1  # of one tensor, since TVM's own kernels count in 32 bits
 
 
-def import_onnx(
-    path: str | os.PathLike[str], shapes: Mapping[str, Sequence[int]]
-) -> tuple[Graph, list[str]]:
-    model = load_model(path)
-    types = input_types(model.graph, shapes, path)
-    graph = Graph([relax.Var(name, relax.TensorType(*ty)) for name, ty in types.items()])
-    opsets = [entry.version for entry in model.opset_import if entry.domain in _STANDARD_DOMAINS]
-    importer = _Importer(graph, max(opsets, default=1))
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            graph.result = relax.Tuple(importer.run(model.graph))
-    except InputError as error:
-        raise InputError(f"{path}, {error}") from error
-    graph.kernels = kernels_of(importer.bb.get())
-    return graph, [output.name for output in model.graph.output]
+def import_onnx(model: onnx.ModelProto, input_types: InputTypes) -> Graph:
+    """The whole model. Raises UnsupportedNode for the first node that does not compile."""
+    importer = Importer(model, input_types)
+    for node in model.graph.node:
+        importer.add(node)
+    return importer.finish(output.name for output in model.graph.output)
 
 
-class _Importer(onnx_frontend.ONNXGraphImporter):
-    def __init__(self, graph: Graph, opset: int) -> None:
-        super().__init__({}, "float32")
-        self.graph, self.opset = graph, opset
-        self.values: dict[str, relax.Expr] = {param.name: param for param in graph.params}
-        self.left_out: dict[str, str] = {}  # optional outputs that TVM lacks, and their nodes
-        self.supported = {*onnx_frontend._get_convert_map(), "If"}
+def node_name(node: onnx.NodeProto) -> str:
+    """What errors, variables and the profile call a node."""
+    return node.name or next((name for name in node.output if name), node.op_type)
 
-    def run(self, body: onnx.GraphProto) -> list[relax.Expr]:
-        for tensor in body.initializer:
-            try:
-                self.values[tensor.name] = _constant(onnx.numpy_helper.to_array(tensor))
-            except (TypeError, ValueError) as error:
-                raise InputError(
-                    f"weight {tensor.name!r}: cannot be read ({_reason(error)}); export it again."
-                ) from error
-        for node in body.node:
-            name = node.name or next(iter(node.output), node.op_type)
-            place = f"node {name!r} ({node.op_type})"
-            operands = [self._value(source, place) if source else None for source in node.input]
-            try:
-                results = self._evaluate(node, operands) or self._convert(node, name, operands)
-            except InputError:
+
+def names_read(nodes: Iterable[onnx.NodeProto]) -> Iterator[str]:
+    """The values that `nodes` read, in their subgraphs too, with repeats."""
+    for node in nodes:
+        yield from filter(None, node.input)
+        for attribute in node.attribute:
+            for graph in (attribute.g, *attribute.graphs):
+                yield from names_read(graph.node)
+                yield from (output.name for output in graph.output)
+
+
+class Importer:
+    """Takes the model's nodes in order. One that it refuses leaves it as it was.
+
+    `values` holds each ONNX value so far: a Relax constant or variable, a tuple of them for a
+    sequence, or a NumPy array for a constant of a type that no kernel takes, such as int4.
+    """
+
+    def __init__(self, model: onnx.ModelProto, input_types: InputTypes) -> None:
+        self.graph = Graph([])
+        self.values: dict[str, Value] = {}
+        self._opsets = schemas.opsets_of(model)
+        self._needed = {*names_read(model.graph.node), *(x.name for x in model.graph.output)}
+        self._evaluator = Evaluator()
+        self._refused: set[str] = set()  # outputs of the nodes that were refused
+        self._load(model.graph.initializer, self.values)
+        for name, (shape, dtype) in input_types.items():
+            self.declare(name, shape, dtype)
+
+    def declare(self, name: str, shape: Sequence[int], dtype: str) -> None:
+        """Makes a parameter of an input, or of a value that something else computes."""
+        if dtype not in ex.DTYPES:
+            self._refused.add(name)
+            return
+        self.graph.params.append(param := relax.Var(name, relax.TensorType(tuple(shape), dtype)))
+        # An empty tensor has only one value, so whatever reads nothing else is constant too.
+        self.values[name] = ex.constant(np.empty(shape), dtype) if 0 in shape else param
+
+    def add(self, node: onnx.NodeProto) -> None:
+        """Raises UnsupportedNode, or a plain InputError for a node that nothing could run."""
+        name, checks = node_name(node), len(self.graph.index_checks)
+        try:
+            self._add(node, self.values, self._needed, self._opsets, name)
+        except Exception as error:  # TVM and ONNX raise every kind, assertions included
+            if isinstance(error, InputError) and not isinstance(error, UnsupportedNode):
                 raise
-            except Exception as error:  # the converters raise every kind, assertions included
+            del self.graph.index_checks[checks:]
+            self._refused.update(node.output)
+            operator = f"{schemas.plain_domain(node.domain)}.{node.op_type}".lstrip(".")
+            raise UnsupportedNode(name, operator, _reason(error)) from error
+
+    def finish(self, output_names: Iterable[str]) -> Graph:
+        results = []
+        for name in output_names:
+            if name not in self.values and name not in self._refused:
+                raise InputError(f"the outputs: nothing computes {name!r}; check the export.")
+            if not isinstance(getattr(self.values.get(name), "ty", None), relax.TensorType):
+                raise UnsupportedNode(name, "output", "it is no tensor of numbers")
+            results.append(self.values[name])
+        self.graph.result = relax.Tuple(results)
+        return self.graph
+
+    def _load(self, tensors: Iterable[onnx.TensorProto], scope: Scope) -> None:
+        for tensor in tensors:
+            try:
+                array = onnx.numpy_helper.to_array(tensor)
+            except (KeyError, TypeError, ValueError) as error:
                 raise InputError(
-                    f"{place}: this use of the operator is not supported ({_reason(error)}); "
-                    "replace it, or cut the model before it."
+                    f"weight {tensor.name!r}: is unreadable ({first_line(error)}); export it again."
                 ) from error
-            self.values.update(zip(node.output, results, strict=False))
-            self.left_out.update(dict.fromkeys(node.output[len(results) :], place))
-        return [self._value(output.name, "the outputs") for output in body.output]
+            self._evaluator.allow_for(array)
+            scope[tensor.name] = _constant(array)
 
-    def _value(self, name: str, place: str) -> relax.Expr:
-        if name in self.left_out:
+    def _add(
+        self, node: onnx.NodeProto, scope: Scope, needed: Collection[str], opsets: Opsets, name: str
+    ) -> None:
+        wanted = [output in needed for output in node.output]
+        results = list(self._results(node, scope, wanted, opsets, name))
+        results += [None] * (len(wanted) - len(results))
+        outputs = dict(zip(node.output, results, strict=False))
+        for output, result in outputs.items():
+            if result is None and output and output in needed:
+                raise NotImplementedError(f"its optional output {output!r} is not supported")
+        scope.update({key: x for key, x in outputs.items() if key and x is not None})
+
+    def _results(
+        self, node: onnx.NodeProto, scope: Scope, wanted: list[bool], opsets: Opsets, name: str
+    ) -> Sequence[Value | None]:
+        domain, place = schemas.plain_domain(node.domain), f"node {name!r} ({node.op_type})"
+        converter, schema = CONVERTERS.get((domain, node.op_type)), schemas.schema_of(node, opsets)
+        operands = {key: self._value(key, scope, place) for key in node.input if key}
+        ordered = [operands.get(key) for key in node.input]
+        types: dict[str, TensorType] = {}
+        if any(attribute.HasField("g") for attribute in node.attribute):
+            if converter is None:
+                raise NotImplementedError("control flow does not compile")
+        elif schema is not None and not schema.deprecated:
+            types = schemas.result_types(node, schema, operands, opsets)
+            _check_sizes(types.values(), place)
+        if (
+            schema
+            and types
+            and len(types) == len(wanted)
+            and all(0 in s for s, _ in types.values())
+        ):
+            return [_constant(np.empty(*types[output])) for output in node.output]
+        if schema and (converter is None or converter.folds) and _are_constant(operands.values()):
+            arrays = [ex.array_of(x) if ex.is_constant(x) else x for x in ordered]
+            if evaluated := self._evaluator.evaluate(node, schema, arrays, types.values(), place):
+                return [None if array is None else _constant(array) for array in evaluated]
+        if converter is None:
+            raise NotImplementedError("the operator is not supported")
+        if schema and schema.since_version > NEWEST_OPSET:
+            raise NotImplementedError(f"opsets after {NEWEST_OPSET} are not supported")
+        if (opset := opsets.get(domain, 1)) < converter.since:
+            body = schemas.upgraded(node, operands, opset, converter.since)
+            return self._run(body, dict(operands), wanted, name)
+        if converter.convert is None:
+            if schema is None:
+                raise NotImplementedError(f"opset {opset} has no such operator")
+            body = schemas.function_body(node, schema, operands, opsets)
+            return self._run(body, dict(operands), wanted, name)
+        view = Node(node, schema, ordered, wanted, self.graph, name)
+        results = converter.convert(view)
+        if unread := next(view.unread(), None):
+            raise NotImplementedError(f"its {unread} is not supported")
+        if isinstance(results, onnx.GraphProto):  # the branch that a constant condition chose
+            outputs = [output.name for output in results.output]
+            body = Body(results.node, outputs, opsets, results.initializer)
+            return self._run(body, ChainMap({}, scope), wanted, name)
+        pairs = zip(node.output, results if isinstance(results, list) else [results], strict=False)
+        return [self._emit(view, result, types.get(output)) for output, result in pairs]
+
+    def _run(self, body: Body, scope: Scope, wanted: list[bool], name: str) -> list[Value | None]:
+        outputs = (output for output, is_read in zip(body.outputs, wanted, strict=False) if is_read)
+        needed = {*names_read(body.nodes), *outputs}
+        self._load(body.constants, scope)
+        for node in body.nodes:
+            self._add(node, scope, needed, body.opsets, name)
+        return [scope.get(output) for output in body.outputs]
+
+    def _emit(self, node: Node, result: Any, ty: TensorType | None) -> Value | None:
+        """A converter's result in the graph, back in a narrow float if it was computed wider."""
+        if isinstance(result, np.ndarray):
+            self._evaluator.allow_for(result)
+            return _constant(result)
+        if result is None or isinstance(result := node.emit(result), relax.Tuple):
+            return result
+        dtype = node.narrow_dtype if ty is None else str(ty[1])
+        is_widened = ex.dtype_of(result) == "float32" and dtype in ex.NARROW_FLOATS
+        return node.emit(ex.cast(result, str(dtype))) if is_widened else result
+
+    def _value(self, name: str, scope: Scope, place: str) -> Value:
+        if name in scope:
+            return scope[name]
+        if name in self._refused:
+            raise NotImplementedError(f"its input {name!r} is no tensor of numbers of fixed shape")
+        raise InputError(f"{place}: nothing before it computes {name!r}; check the export.")
+
+
+def _check_sizes(types: Iterable[TensorType], place: str) -> None:
+    for shape, _ in types:
+        if min(shape, default=0) < 0:
             raise InputError(
-                f"{self.left_out[name]}: its optional output {name!r} is not supported; "
-                "export the model without it."
+                f"{place}: its result would have the shape {shape}; give the model a larger input."
             )
-        if name not in self.values:
-            raise InputError(f"{place}: nothing before it computes {name!r}; check the export.")
-        return self.values[name]
-
-    def _evaluate(self, node: onnx.NodeProto, operands: Operands) -> list[relax.Expr] | None:
-        """The node's results, if they are known before the model runs."""
-        if node.domain not in _STANDARD_DOMAINS or node.op_type.startswith((*_RANDOM, "If")):
-            return None
-        if node.op_type == "Constant" and node.attribute[0].name == "value":
-            return [_constant(onnx.numpy_helper.to_array(node.attribute[0].t))]
-        if node.op_type in ("Shape", "Size"):  # these need only a stand-in of the right shape
-            feeds = {node.input[0]: np.broadcast_to(np.int8(0), ex.shape_of(operands[0]))}
-        elif all(x is None or ex.is_constant(x) for x in operands):
-            given = zip(node.input, operands, strict=True)
-            feeds = {name: ex.array_of(x) for name, x in given if x is not None}
-        else:
-            return None
-        from onnx.reference import ReferenceEvaluator
-
-        try:
-            results = ReferenceEvaluator(node, opsets={"": self.opset}).run(None, feeds)
-            return [_constant(np.asarray(result)) for result in results]
-        except Exception:  # the reference lacks some old versions; TVM may have them
-            return None
-
-    def _convert(self, node: onnx.NodeProto, name: str, operands: Operands) -> list[relax.Expr]:
-        kind = node.op_type
-        if kind not in self.supported or node.domain not in (*_STANDARD_DOMAINS, "com.microsoft"):
+        if math.prod(shape) > _MOST_ELEMENTS:
             raise InputError(
-                f"node {name!r}: the operator {f'{node.domain}.{kind}'.lstrip('.')} is not "
-                "supported; replace it, or cut the model before it."
+                f"{place}: its result would have the shape {shape}, and a tensor holds at most "
+                f"{_MOST_ELEMENTS:,} elements; check the export and the shapes of the inputs."
             )
-        attrs = {a.name: onnx.helper.get_attribute_value(a) for a in node.attribute}
-        attrs = {key: tuple(a) if isinstance(a, list) else a for key, a in attrs.items()}
-        attrs["tvm_custom"] = {"name": name, "num_outputs": len(node.output)}
-        if kind == "If":
-            if not ex.is_constant(operands[0]):
-                raise ValueError("its condition depends on the data")
-            return self.run(attrs["then_branch" if ex.array_of(operands[0]) else "else_branch"])
-        operands = onnx_frontend.onnx_input(operands)
-        self.bb._begin_binding_block()
-        try:
-            result = PREFERRED[kind](operands, attrs) if kind in PREFERRED else None
-            if result is None:
-                result = self._convert_operator(kind, operands, attrs, self.opset)
-        finally:
-            block = self.bb._end_block()
-        result = self.graph.splice(block.bindings, result, name=name)
-        if isinstance(result, relax.Tuple):
-            parts = len(result.fields)
-        elif isinstance(result.ty, relax.TupleType):
-            parts = len(result.ty.fields)
-        else:
-            return [result]
-        if "Sequence" in kind:  # a sequence is one value
-            return [result]
-        if kind == "LayerNormalization":  # TVM gives zeros for its mean and deviation
-            parts = 1
-        return [self.graph.emit(relax.TupleGetItem(result, i), name) for i in range(parts)]
 
 
-def _constant(array: np.ndarray) -> relax.Expr:
-    return ex.constant(array, str(array.dtype))
+def _are_constant(values: Iterable[Value]) -> bool:
+    return all(isinstance(value, np.ndarray) or ex.is_constant(value) for value in values)
+
+
+def _constant(array: np.ndarray) -> Value:
+    return ex.constant(array, str(array.dtype)) if str(array.dtype) in ex.DTYPES else array
 
 
 def _reason(error: Exception) -> str:
-    lines = str(error).strip().splitlines()
-    return lines[0][:160].rstrip(".") if lines else type(error).__name__
+    if isinstance(error, UnsupportedNode):
+        return error.reason
+    if isinstance(error, NotImplementedError):
+        return first_line(error)
+    return f"this use of the operator is not supported ({first_line(error)})"

@@ -40,9 +40,6 @@ def decompose(graph: Graph, call: relax.Call) -> relax.Expr | None:
         ends = itertools.accumulate(int(part.shape[axis]) for part in call.ty.fields)
         spans = itertools.pairwise([0, *ends])
         return relax.Tuple([op.strided_slice(x, [axis], [begin], [end]) for begin, end in spans])
-    if name == "take" and attrs.mode == "fast":
-        # "fast" reads wherever the index points. Wrapping is safe, and right for negative ones.
-        return ex.recall(call, *call.args, mode="wrap")
     return None
 
 

@@ -82,7 +82,7 @@ net (float[4,16] x, float[16,32] w, float[32] w_bias) => (float[4,32] y) {
 
 def make(text: str, opset: int = 17) -> onnx.ModelProto:
     """The inputs named `w` or `w_...` become seeded weights."""
-    header = f'<ir_version: 8, opset_import: ["" : {opset}, "acme" : 1]>'
+    header = f'<ir_version: 8, opset_import: ["" : {opset}, "com.microsoft" : 1, "acme" : 1]>'
     model, rng = onnx.parser.parse_model(header + text), np.random.default_rng(0)
     for value in list(model.graph.input):
         if value.name.partition("_")[0] == "w":

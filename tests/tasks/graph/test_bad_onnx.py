@@ -22,12 +22,15 @@ def refusal(path, shapes=None):
 @pytest.mark.parametrize(
     ("body", "words"),
     [
-        ("y = Det(x)", "node 'y': the operator Det is not supported"),
-        ("y = acme.Relu(x)", "node 'y': the operator acme.Relu is not supported"),
-        ("y = NonZero(x)", "node 'y': the shape of its result depends on the data"),
+        ("y = Det(x)", "node 'y' (Det): the operator is not supported"),
+        ("y = acme.Relu(x)", "node 'y' (acme.Relu): the operator is not supported"),
+        (
+            "s = ArgMax <keepdims = 0> (x) y = Reshape(x, s)",
+            "its input 'shape' depends on the data",
+        ),
         ("y = Add(x, w)", "node 'y' (Add)"),
         ("y = Relu(lost)", "nothing before it computes 'lost'"),
-        ("z, y = LayerNormalization(x, x)", "optional output 'y'"),
+        ("z, a, b, c, y = com.microsoft.SkipLayerNormalization(x, x, x)", "optional output 'y'"),
         ("y = Identity(x)", "computes nothing"),
     ],
 )
@@ -43,7 +46,7 @@ def test_a_bad_node_is_named(tmp_path, capfd, body, words):
         (None, "dynamic axes ('batch', 'length'); add --shape ids=<batch>x<length>"),
         ({"tokens": (1, 4)}, "'tokens', which is no input; use ids"),
         ({"ids": (4,)}, "is <batch>x<length>, but --shape gives 4"),
-        ({"ids": (1, 0)}, "whole numbers of 1 or more"),
+        ({"ids": (1, -1)}, "whole numbers of 0 or more"),
     ],
 )
 def test_a_bad_shape_is_named(tmp_path, shapes, words):
@@ -100,5 +103,5 @@ def test_the_commands_print_one_line_and_exit_with_status_2(tmp_path, command):
     arguments = [sys.executable, "-m", "tuner", command, path.name]
     done = subprocess.run(arguments, cwd=tmp_path, capture_output=True, text=True)
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)
-    assert done.stderr.startswith("error: model.onnx, node 'y': the operator Det")
+    assert done.stderr.startswith("error: model.onnx, node 'y' (Det): the operator")
     assert list(tmp_path.iterdir()) == [path]

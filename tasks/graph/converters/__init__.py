@@ -1,0 +1,19 @@
+"""From ONNX operators to Relax operators: one module for each family, and one table for all.
+
+A converter is a function of a `Node`. It prefers plain Relax operators to finished kernels, since
+those fuse and change layout. Importing a module registers its converters.
+"""
+
+from tasks.graph.converters import (  # noqa: F401
+    activations,
+    arithmetic,
+    contractions,
+    gathers,
+    norms,
+    pools,
+    reductions,
+    shapes,
+)
+from tasks.graph.converters.table import CONVERTERS, NEWEST_OPSET
+
+__all__ = ["CONVERTERS", "NEWEST_OPSET"]

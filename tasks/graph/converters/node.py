@@ -1,0 +1,121 @@
+"""An ONNX node as a converter sees it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from tvm import relax
+
+from tasks.graph import expressions as ex
+from tasks.graph.graph import Graph
+from tasks.graph.indexing import guarded
+
+# A constant, a variable, a tuple for a sequence, or an array of a type that no kernel takes.
+Value = Any
+
+
+class Node:
+    """It notes what the converter reads, so that the importer can refuse whatever is left.
+
+    A converter raises NotImplementedError, with the reason, for a use that it does not cover.
+    """
+
+    def __init__(
+        self,
+        proto: onnx.NodeProto,
+        schema: onnx.defs.OpSchema | None,
+        operands: Sequence[Value | None],
+        wanted: Sequence[bool],
+        graph: Graph,
+        name: str,
+    ) -> None:
+        self.operator, self.name, self.graph = proto.op_type, name, graph
+        self.version = schema.since_version if schema else 1
+        self.output_count = len(proto.output)
+        self.narrow_dtype: str | None = None  # of the first input that was widened
+        self._operands, self._wanted = operands, wanted
+        self._formals = [formal.name for formal in schema.inputs] if schema else []
+        self._attributes = {given.name: _plain(given) for given in proto.attribute}
+        self._defaults = {
+            key: _plain(formal.default_value)
+            for key, formal in (schema.attributes if schema else {}).items()
+            if formal.default_value.type
+        }
+        self._read: set[int | str] = set()
+
+    def attribute(self, key: str, default: Any = None) -> Any:
+        """Its value in the file, else in the operator's schema, else `default`."""
+        self._read.add(key)
+        return self._attributes.get(key, self._defaults.get(key, default))
+
+    def has(self, position: int) -> bool:
+        return position < len(self._operands) and self._operands[position] is not None
+
+    def wants(self, position: int) -> bool:
+        """Whether anything reads this output."""
+        return position < len(self._wanted) and self._wanted[position]
+
+    def input(self, position: int) -> relax.Expr:
+        if isinstance(operand := self._operand(position), np.ndarray):
+            raise NotImplementedError(f"no kernel takes {operand.dtype}")
+        return operand
+
+    def inputs(self) -> list[relax.Expr]:
+        return [self.input(position) for position in range(len(self._operands))]
+
+    def wide(self, position: int) -> relax.Expr:
+        """An input, in float32 if it is a narrower float. The importer narrows the results."""
+        tensor = self.input(position)
+        if ex.dtype_of(tensor) in ex.NARROW_FLOATS:
+            self.narrow_dtype = self.narrow_dtype or ex.dtype_of(tensor)
+        return self.emit(ex.cast(tensor, ex.sum_dtype(tensor)))
+
+    def array(self, position: int) -> np.ndarray:
+        """An input that has to be known before the model runs."""
+        operand = self._operand(position)
+        if isinstance(operand, np.ndarray):
+            return operand
+        if not ex.is_constant(operand):
+            raise NotImplementedError(f"its {self._describe(position)} depends on the data")
+        return ex.array_of(operand)
+
+    def numbers(self, position: int) -> list[Any]:
+        """A constant input as a flat list, which is empty if the input is left out."""
+        return self.array(position).ravel().tolist() if self.has(position) else []
+
+    def emit(self, expr: relax.Expr) -> relax.Expr:
+        """Adds `expr` to the graph. Unlike a bare call, the result has a shape and a dtype."""
+        return self.graph.emit(expr, self.name)
+
+    def indexed(self, call: relax.Call) -> relax.Expr:
+        """Adds a gather or a scatter, with its indices checked."""
+        call = ex.recall(call, *map(self.emit, call.args))
+        return self.emit(guarded(self.graph, call, self.name))
+
+    def unread(self) -> Iterator[str]:
+        """The inputs and attributes that the converter passed over, other than defaults."""
+        for position in range(len(self._operands)):
+            if self.has(position) and position not in self._read:
+                yield self._describe(position)
+        for key, value in self._attributes.items():
+            if key not in self._read and not np.array_equal(value, self._defaults.get(key)):
+                yield f"attribute {key!r}"
+
+    def _operand(self, position: int) -> Value:
+        if not self.has(position):
+            raise NotImplementedError(f"its {self._describe(position)} is missing")
+        self._read.add(position)
+        return self._operands[position]
+
+    def _describe(self, position: int) -> str:
+        return f"input {self._formals[position] if position < len(self._formals) else position!r}"
+
+
+def _plain(attribute: onnx.AttributeProto) -> Any:
+    value = onnx.helper.get_attribute_value(attribute)
+    if isinstance(value, onnx.TensorProto):
+        return onnx.numpy_helper.to_array(value)
+    return value.decode(errors="replace") if isinstance(value, bytes) else value

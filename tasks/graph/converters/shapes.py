@@ -1,0 +1,236 @@
+"""Constants, and operators that only move or select elements."""
+
+from __future__ import annotations
+
+import itertools
+import math
+
+import numpy as np
+import onnx
+from tvm import relax
+from tvm.relax import op
+
+from tasks.graph import expressions as ex
+from tasks.graph.converters.node import Node
+from tasks.graph.converters.table import Family
+
+family = Family("Shapes and movement")
+family.expands("CenterCropPad")
+
+_LITERALS = {
+    "value": None,
+    "value_float": "float32",
+    "value_floats": "float32",
+    "value_int": "int64",
+    "value_ints": "int64",
+}
+
+
+@family.converts("Constant", folds=False)
+def _constant(node: Node) -> np.ndarray:
+    for key, dtype in _LITERALS.items():
+        if (value := node.attribute(key)) is not None:
+            return np.asarray(value, dtype)
+    raise NotImplementedError("it is sparse, or text")
+
+
+@family.converts("Identity", folds=False)
+def _identity(node: Node) -> relax.Expr:
+    return node.input(0)
+
+
+@family.converts("Dropout", since=12, folds=False, limits="not in training")
+def _dropout(node: Node) -> list[relax.Expr | None]:
+    x = node.input(0)
+    if any(node.numbers(2)) and node.numbers(1) != [0]:
+        raise NotImplementedError("in training it is random")
+    node.attribute("seed"), node.has(1) and node.input(1)  # neither matters if nothing is dropped
+    kept = op.broadcast_to(ex.constant(True, "bool"), ex.shape_of(x))
+    return [x, kept if node.wants(1) else None]
+
+
+@family.converts("If", folds=False, limits="constant condition")
+def _if(node: Node) -> onnx.GraphProto:
+    then, otherwise = node.attribute("then_branch"), node.attribute("else_branch")
+    return then if node.array(0).item() else otherwise
+
+
+@family.converts("Shape", folds=False)
+def _shape(node: Node) -> relax.Expr:
+    shape = ex.shape_of(node.input(0))
+    return ex.constant(shape[node.attribute("start") : node.attribute("end")], "int64")
+
+
+@family.converts("Size", folds=False)
+def _size(node: Node) -> relax.Expr:
+    return ex.constant(math.prod(ex.shape_of(node.input(0))), "int64")
+
+
+@family.converts("EyeLike")
+def _eye_like(node: Node) -> relax.Expr:
+    x, kind = node.input(0), node.attribute("dtype")
+    dtype = ex.dtype_of(x) if kind is None else str(onnx.helper.tensor_dtype_to_np_dtype(kind))
+    return op.astype(op.equal(_diagonals(x), ex.constant(node.attribute("k"), "int64")), dtype)
+
+
+@family.converts("Trilu")
+def _triangle(node: Node) -> relax.Expr:
+    x, k = node.input(0), node.input(1) if node.has(1) else ex.constant(0, "int64")
+    keeps = op.greater_equal if node.attribute("upper") else op.less_equal
+    return op.where(keeps(_diagonals(x), ex.reshape(k, ())), x, ex.like(x, 0))
+
+
+def _diagonals(x: relax.Expr) -> relax.Expr:
+    """For each element of a matrix, how far above the main diagonal it is."""
+    return op.subtract(ex.positions_along(x, -1), ex.positions_along(x, -2))
+
+
+@family.converts("Reshape", since=5)
+def _reshape(node: Node) -> relax.Expr:
+    x, shape = node.input(0), node.numbers(1)
+    if not node.attribute("allowzero"):
+        shape = [extent or ex.shape_of(x)[axis] for axis, extent in enumerate(shape)]
+    return ex.reshape(x, _stand_in(x).reshape(shape).shape)
+
+
+@family.converts("Flatten")
+def _flatten(node: Node) -> relax.Expr:
+    x, axis = node.input(0), node.attribute("axis")
+    return ex.reshape(x, (math.prod(ex.shape_of(x)[:axis]), math.prod(ex.shape_of(x)[axis:])))
+
+
+@family.converts("Squeeze", since=13)
+def _squeeze(node: Node) -> relax.Expr:
+    x = node.input(0)
+    return ex.reshape(x, _stand_in(x).squeeze(tuple(set(node.numbers(1))) or None).shape)
+
+
+@family.converts("Unsqueeze", since=13)
+def _unsqueeze(node: Node) -> relax.Expr:
+    x = node.input(0)
+    return ex.reshape(x, np.expand_dims(_stand_in(x), node.numbers(1)).shape)
+
+
+def _stand_in(x: relax.Expr) -> np.ndarray:
+    """An array of the same shape that takes no memory, on which NumPy works out the new shape."""
+    return np.broadcast_to(False, ex.shape_of(x))
+
+
+@family.converts("Transpose")
+def _transpose(node: Node) -> relax.Expr:
+    return op.permute_dims(node.input(0), node.attribute("perm"))
+
+
+@family.converts("Expand")
+def _expand(node: Node) -> relax.Expr:
+    x = node.input(0)
+    return op.broadcast_to(x, np.broadcast_shapes(ex.shape_of(x), node.numbers(1)))
+
+
+@family.converts("Tile", since=6)
+def _tile(node: Node) -> relax.Expr:
+    x, repeats = node.input(0), node.numbers(1)
+    return op.tile(x, repeats) if repeats else x
+
+
+@family.converts("Concat", since=4)
+def _concat(node: Node) -> relax.Expr:
+    return concatenated(node.inputs(), node.attribute("axis"))
+
+
+def concatenated(parts: list[relax.Expr], axis: int) -> relax.Expr:
+    filled = [part for part in parts if 0 not in ex.shape_of(part)] or parts
+    return filled[0] if len(filled) == 1 else op.concat(filled, axis)
+
+
+@family.converts("Split", since=13)
+def _split(node: Node) -> list[relax.Expr]:
+    x, axis = node.input(0), node.attribute("axis")
+    extent, count = ex.shape_of(x)[axis], node.attribute("num_outputs", node.output_count)
+    return split(x, axis, node.numbers(1) or [-(-extent // count)] * count)
+
+
+def split(x: relax.Expr, axis: int, extents: list[int]) -> list[relax.Expr]:
+    """As slices, which their readers can take in place. The last is cut short if it must be."""
+    spans = itertools.pairwise([0, *itertools.accumulate(extents)])
+    return [ex.sliced(x, axis, begin, end) for begin, end in spans]
+
+
+@family.converts("Slice", since=10)
+def _slice(node: Node) -> relax.Expr:
+    x, starts, ends = node.input(0), node.numbers(1), node.numbers(2)
+    axes = ex.axes_of(x, node.numbers(3) or range(len(starts)))
+    spans = {}
+    for axis, start, end, step in zip(
+        axes, starts, ends, node.numbers(4) or [1] * len(starts), strict=True
+    ):
+        extent = ex.shape_of(x)[axis]
+        # Going backwards, ONNX starts at the first element where Python would take nothing, and
+        # ONNX Runtime reads the largest integer as "to the end".
+        if step < 0:
+            start, end = max(start, -extent), None if end in (2**31 - 1, 2**63 - 1) else end
+        if (span := range(extent)[start:end:step]) != range(extent):
+            spans[axis] = span if len(span) > 1 else range(span.start, span.start + len(span))
+    if not spans:
+        return x
+    return op.strided_slice(
+        x,
+        list(spans),
+        [span.start for span in spans.values()],
+        [s.stop if s.stop >= 0 else -1 - ex.shape_of(x)[axis] for axis, s in spans.items()],
+        [span.step for span in spans.values()],
+    )
+
+
+@family.converts("Pad", since=11)
+def _pad(node: Node) -> relax.Expr:
+    x, mode = node.input(0), node.attribute("mode")
+    widths = np.zeros((x.ty.ndim, 2), int)
+    widths[ex.axes_of(x, node.numbers(3) or None)] = node.array(1).reshape(2, -1).T
+    fill = node.input(2) if node.has(2) else ex.like(x, 0)
+    if 0 in ex.shape_of(fill):
+        fill = ex.like(x, 0)
+    if mode == "constant":
+        x = node.emit(_filled(node, x, widths.clip(min=0), node.emit(ex.reshape(fill, ()))))
+    for axis, (before, after) in enumerate(widths.tolist()):
+        if before < 0 or after < 0:
+            x = node.emit(ex.sliced(x, axis, max(-before, 0), ex.shape_of(x)[axis] + min(after, 0)))
+        if mode != "constant" and (before > 0 or after > 0):
+            added = (max(before, 0), max(after, 0))
+            sources = np.pad(np.arange(ex.shape_of(x)[axis]), added, mode)
+            x = node.indexed(op.take(x, ex.constant(sources, "int64"), axis))
+    return x
+
+
+def _filled(node: Node, x: relax.Expr, widths: np.ndarray, fill: relax.Expr) -> relax.Expr:
+    if not widths.any():
+        return x
+    flat = widths.ravel().tolist()
+    # The operator holds its value as a double.
+    if ex.is_constant(fill) and float(value := ex.array_of(fill).item()) == value:
+        return op.nn.pad(x, flat, "constant", float(value))
+    inside = op.nn.pad(op.broadcast_to(ex.constant(1, "int8"), ex.shape_of(x)), flat)
+    return op.where(op.astype(inside, "bool"), op.nn.pad(x, flat), fill)
+
+
+@family.converts("DepthToSpace")
+def _depth_to_space(node: Node) -> relax.Expr:
+    x, block = node.input(0), node.attribute("blocksize")
+    batch, channels, height, width = ex.shape_of(x)
+    depth = channels // block**2
+    if node.attribute("mode", "DCR") == "DCR":
+        parts, order = (block, block, depth), [0, 3, 4, 1, 5, 2]
+    else:
+        parts, order = (depth, block, block), [0, 1, 4, 2, 5, 3]
+    y = op.permute_dims(ex.reshape(x, (batch, *parts, height, width)), order)
+    return ex.reshape(y, (batch, depth, height * block, width * block))
+
+
+@family.converts("SpaceToDepth")
+def _space_to_depth(node: Node) -> relax.Expr:
+    x, block = node.input(0), node.attribute("blocksize")
+    batch, channels, height, width = ex.shape_of(x)
+    height, width = height // block, width // block
+    order = [0, 3, 5, 1, 2, 4] if node.attribute("mode", "DCR") == "DCR" else [0, 1, 3, 5, 2, 4]
+    y = op.permute_dims(ex.reshape(x, (batch, channels, height, block, width, block)), order)
+    return ex.reshape(y, (batch, channels * block**2, height, width))

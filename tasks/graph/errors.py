@@ -1,0 +1,25 @@
+"""The refusal of one node, which something else may then run."""
+
+from __future__ import annotations
+
+from tuner.errors import InputError
+
+
+class UnsupportedNode(InputError):
+    """A node that we cannot compile. `reason` is a clause, such as "its pads are computed"."""
+
+    def __init__(self, node: str, operator: str, reason: str) -> None:
+        super().__init__(node, operator, reason)
+        self.node, self.operator, self.reason = node, operator, reason
+
+    def __str__(self) -> str:
+        return (
+            f"node {self.node!r} ({self.operator}): {self.reason}; replace it, or cut the model "
+            "before it."
+        )
+
+
+def first_line(error: Exception) -> str:
+    """What another library's error says, short enough to quote in one of ours."""
+    lines = str(error).strip().splitlines()
+    return lines[0][:160].rstrip(".") if lines else type(error).__name__
