@@ -17,6 +17,7 @@ from database.entities import (
     Workload,
 )
 from database.errors import BadDatabase, DatabaseError
+from database.opening import check_writable, open_existing
 from database.queries import Filter
 from database.store import Store
 
@@ -34,4 +35,6 @@ __all__ = [
     "Store",
     "Trial",
     "Workload",
+    "check_writable",
+    "open_existing",
 ]

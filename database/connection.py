@@ -15,9 +15,11 @@ T = TypeVar("T")
 
 LOCK_PATIENCE_S = 600.0  # Another process may be importing millions of records.
 RECONNECT_PATIENCE_S = 30.0  # Long enough for a server to restart.
+_LOG_PATIENCE_S = 1.0  # The owner of a file may be making or removing the files of its log.
 _PAUSE_S = 0.1
 
 _DEADLOCK, _DISK_FULL, _NO_PRIVILEGE = "40P01", "53100", "42501"  # PostgreSQL's SQLSTATEs
+_NO_ACCESS = sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_READONLY
 
 log = logging.getLogger("tuner.database")
 
@@ -33,9 +35,19 @@ class Connection:
         self.location = location
         self._engine = location.engine(create)
         self._ever_connected = False
+        self._is_read_only = isinstance(location, File) and not location.is_writable()
 
     def read(self, work: Callable[[sa.Connection], T]) -> T:
-        return self._transact(work, "BEGIN")
+        while True:
+            version = self._unlocked_version()
+            try:
+                found = self._transact(work, "BEGIN")
+            except DatabaseError:
+                if version == self._unlocked_version():
+                    raise
+            else:
+                if version == self._unlocked_version():
+                    return found
 
     def write(self, work: Callable[[sa.Connection], T], repeatable: bool = True) -> T:
         """Commit all of `work` or none. If it is not `repeatable`, it is started at most once."""
@@ -52,6 +64,11 @@ class Connection:
 
     def close(self) -> None:
         self._engine.dispose()
+
+    def _unlocked_version(self) -> object:
+        """A user who may not write may hold no lock, so a read that meets a change is repeated."""
+        location = self.location
+        return location.version() if self._is_read_only and isinstance(location, File) else None
 
     def _sqlite_command(self, command: str) -> None:
         if isinstance(self.location, File):
@@ -77,7 +94,7 @@ class Connection:
                     if patience_s and error.connection_invalidated:
                         log.warning("%s: the connection dropped; retrying.", self.location.label)
                 if time.monotonic() - first_failure_s >= patience_s:
-                    raise self._explain(error) from None
+                    raise self._explain(error, sqlite_begin) from None
                 time.sleep(_PAUSE_S)
 
     def _patience_s(self, error: sa.exc.DBAPIError) -> float:
@@ -86,6 +103,8 @@ class Connection:
             return LOCK_PATIENCE_S
         if self._ever_connected and self._is_unreachable(error):
             return RECONNECT_PATIENCE_S
+        if self._is_read_only and _code(error) in _NO_ACCESS:
+            return _LOG_PATIENCE_S
         return 0
 
     def _is_unreachable(self, error: sa.exc.DBAPIError) -> bool:
@@ -94,15 +113,15 @@ class Connection:
             error.connection_invalidated or never_answered
         )
 
-    def _explain(self, error: sa.exc.DBAPIError) -> DatabaseError:
+    def _explain(self, error: sa.exc.DBAPIError, sqlite_begin: str | None) -> DatabaseError:
         location, label, code = self.location, self.location.label, _code(error)
         detail = " ".join(str(error.orig).partition("\n")[0].split())
         resume = "What was committed is safe, and the same command resumes."
         if isinstance(location, File):
             if code == sqlite3.SQLITE_NOTADB:
                 return location.not_a_database()
-            if code in (sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_READONLY):
-                return location.not_writable()
+            if code in _NO_ACCESS:
+                return location.cannot_open("reading" if sqlite_begin == "BEGIN" else "writing")
             if code == sqlite3.SQLITE_CORRUPT:
                 return BadDatabase(
                     f"{label}: the file is damaged; restore a copy, or salvage it with "

@@ -82,7 +82,11 @@ class Store:
         return self.connection.write(lambda sql: writes.add_trial(sql, trial))
 
     def retime(self, retimings: list[Retiming]) -> None:
-        """Replace the timings of some records together, so that no reader sees half a verdict."""
+        """Replace the timings of some records together, so that no reader sees half a verdict.
+
+        A record that this confirms becomes the only confirmed one, apart from the others given,
+        among those of its workload and machine that have its value of `exact`.
+        """
         self.connection.write(lambda sql: writes.retime(sql, retimings))
 
     # One workload on one machine
@@ -93,6 +97,10 @@ class Store:
     def top(self, workload: str, machine: str, k: int, exact: bool = False) -> list[Record]:
         """The `k` best good records: the confirmed ones first, then by latency."""
         return self._first(k, queries.ranked(workload, machine, Filter(exact=exact)))
+
+    def leaders(self, workload: str, machine: str, k: int, exact: bool = False) -> list[Record]:
+        """The `k` good records of least latency, whether they are confirmed or not."""
+        return self._first(k, queries.fastest(workload, machine, Filter(exact=exact)))
 
     def history(self, workload: str, machine: str) -> list[Record]:
         """Every trial, of any status, oldest first."""

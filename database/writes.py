@@ -101,6 +101,7 @@ def add_trial(sql: sa.Connection, trial: Trial) -> int:
 
 
 def retime(sql: sa.Connection, retimings: list[Retiming]) -> None:
+    _unconfirm_rivals(sql, retimings)
     for retiming in sorted(retimings, key=lambda retiming: retiming.record_id):
         timing = {
             "latency_s": codec.finite(retiming.latency_s),
@@ -112,6 +113,19 @@ def retime(sql: sa.Connection, retimings: list[Retiming]) -> None:
         updated = sql.execute(records.update().where(records.c.id == retiming.record_id), timing)
         if updated.rowcount:  # It may have been pruned meanwhile.
             _keep_program(sql, retiming.record_id, retiming.program)
+
+
+def _unconfirm_rivals(sql: sa.Connection, retimings: list[Retiming]) -> None:
+    """The retimings that follow say which of their own records stay confirmed."""
+    winner_ids = [retiming.record_id for retiming in retimings if retiming.confirmed]
+    group = records.c.workload, records.c.machine, records.c.exact
+    groups = sa.select(*group).where(records.c.id.in_(winner_ids)).distinct().order_by(*group)
+    for workload, machine, exact in sql.execute(groups).all():
+        # In PostgreSQL, two tuners that end at once would each miss the other's winner.
+        pair = pairs.select().where(pairs.c.workload == workload, pairs.c.machine == machine)
+        sql.execute(pair.with_for_update(key_share=True)).close()
+        rivals = sa.tuple_(*group) == (workload, machine, exact)
+        sql.execute(records.update().where(rivals, records.c.confirmed), {"confirmed": False})
 
 
 def trial_row(trial: Trial, tvm_version: str) -> Row:

@@ -1,4 +1,4 @@
-"""The errors that every package may raise. This module imports nothing."""
+"""The errors that every package may raise, and how to print them. This module imports nothing."""
 
 
 class InputError(ValueError):
@@ -7,3 +7,8 @@ class InputError(ValueError):
 
 class RunnerError(RuntimeError):
     """No trial can run. A candidate's own failure is a status, never an error."""
+
+
+def printable(text: str) -> str:
+    """The text with control characters spelled out, so that a terminal shows and never obeys it."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import sqlalchemy as sa
 
+from database import queries
 from database.connection import Connection
 from database.errors import BadDatabase
 from database.schema import REVISION, metadata
@@ -17,27 +18,38 @@ _FOLDER = Path(__file__).parent
 _ADVISORY_LOCK = int.from_bytes(b"tuner")
 _alembic_in_use = threading.Lock()  # Alembic keeps its context in a global.
 
+_VERSION_TABLE = sa.Table(
+    "alembic_version",
+    sa.MetaData(),
+    sa.Column("version_num", sa.String(32), nullable=False),
+    sa.PrimaryKeyConstraint("version_num", name="alembic_version_pkc"),
+)
+
 
 def prepare(connection: Connection, create: bool) -> None:
     """Leave the database at this version's schema, or raise without having written to it."""
-    label = connection.location.label
-    revision = connection.read(lambda sql: _revision(sql, label))
+    revision = current_revision(connection)
     if revision == REVISION:
         return
+    label = connection.location.label
     if revision is None and not create:
         raise BadDatabase(f"{label}: the database is empty; tune something into it first.")
     connection.use_write_ahead_log()
-    connection.write(_upgrade)
+    connection.write(lambda sql: _bring_up_to_date(sql, label))
+
+
+def current_revision(connection: Connection) -> str | None:
+    """The revision of a database that we can use, or None for an empty one. Others are refused."""
+    return connection.read(lambda sql: _revision(sql, connection.location.label))
 
 
 def _revision(sql: sa.Connection, label: str) -> str | None:
-    """The revision of a database that we can use, or None for an empty one."""
     tables = set(sa.inspect(sql).get_table_names())
     if not tables:
         return None
     revision = ""
-    if "alembic_version" in tables:
-        revision = str(sql.scalar(sa.text("SELECT version_num FROM alembic_version")) or "")
+    if _VERSION_TABLE.name in tables:
+        revision = str(sql.scalar(_VERSION_TABLE.select()) or "")
     if revision and any(path.stem == revision for path in (_FOLDER / "versions").iterdir()):
         return revision
     if revision.startswith("tuner_") or (revision and tables >= set(metadata.tables)):
@@ -51,16 +63,33 @@ def _revision(sql: sa.Connection, label: str) -> str | None:
     )
 
 
-def _upgrade(sql: sa.Connection) -> None:
-    """Migrate inside the caller's transaction, so that a kill leaves no half-made schema."""
-    # Alembic is slow to import, and most commands never come here.
-    from alembic import command
-    from alembic.config import Config
-
+def _bring_up_to_date(sql: sa.Connection, label: str) -> None:
+    """All inside the caller's transaction, so that a kill leaves no half-made schema."""
     # Of two tuners that start at once, the second waits and then finds nothing to do.
     # In SQLite the transaction is already the only writer.
     if sql.dialect.name == "postgresql":
         sql.execute(sa.select(sa.func.pg_advisory_xact_lock(_ADVISORY_LOCK)))
+    revision = _revision(sql, label)
+    if revision is None:
+        _create(sql)
+    elif revision != REVISION:
+        upgrade(sql)
+
+
+def _create(sql: sa.Connection) -> None:
+    """Make what the revisions would, without Alembic: a first run must not wait for its import."""
+    metadata.create_all(sql, checkfirst=False)
+    best = queries.best_records_view().compile(sql, compile_kwargs={"literal_binds": True})
+    sql.exec_driver_sql(f"CREATE VIEW best_records AS {best}")
+    _VERSION_TABLE.create(sql)
+    sql.execute(_VERSION_TABLE.insert(), {"version_num": REVISION})
+
+
+def upgrade(sql: sa.Connection) -> None:
+    """Run the revisions that the database has not had."""
+    from alembic import command
+    from alembic.config import Config
+
     config = Config(attributes={"connection": sql})
     config.set_main_option("script_location", str(_FOLDER).replace("%", "%%"))
     with _alembic_in_use:

@@ -26,8 +26,8 @@ from tasks.layers import (
     shape_text,
 )
 from tasks.lists.table import Row, Schema, Table, simplify
-from tasks.lists.text import at, extents, listing, printable, quote
-from tuner.errors import InputError
+from tasks.lists.text import at, extents, listing, quote
+from tuner.errors import InputError, printable
 
 _log = logging.getLogger("tuner")
 

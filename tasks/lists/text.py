@@ -93,8 +93,3 @@ def listing(texts: Iterable[str], most: int = 8) -> str:
     distinct = list(dict.fromkeys(texts))
     rest = f" and {len(distinct) - most:,} more" if len(distinct) > most else ""
     return ", ".join(map(quote, distinct[:most])) + rest
-
-
-def printable(text: str) -> str:
-    """The text with control characters spelled out, so that a terminal shows and never obeys it."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

@@ -37,7 +37,7 @@ def assert_whole_and_resumes(path, reported_ids):
 
 def test_a_kill_before_any_statement_of_a_first_run_loses_nothing(tmp_path):
     killer = """
-    import itertools, alembic.command, sqlalchemy as sa
+    import itertools, sqlalchemy as sa
 
     def tune_until_killed(fatal):
         statements = itertools.count()
@@ -85,7 +85,6 @@ def test_a_full_disk_is_one_line_and_keeps_what_was_committed(tmp_path):
 
 def test_two_tuners_create_and_fill_one_database_under_a_reader(location):
     tuner = """
-    import alembic.command
     print("ready", flush=True)
     input()
     with Store(sys.argv[1], create=True) as store:

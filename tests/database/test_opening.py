@@ -1,20 +1,25 @@
 """Locations that must be refused in one line, untouched and with no password shown."""
 
+import itertools
 import os
+import re
 import sqlite3
 import traceback
 from contextlib import closing
 
 import pytest
 
-from database import BadDatabase, Store
-from tests.database.samples import execute, fill, start
+from database import BadDatabase, Store, check_writable, open_existing
+from tests.database.samples import execute, fill, start, trial
 
 
 def refusal(location, create=True):
     with pytest.raises(BadDatabase) as caught:
         Store(location, create)
     assert "\n" not in str(caught.value)
+    if create:
+        with pytest.raises(BadDatabase, match=re.escape(str(caught.value))):
+            check_writable(location)
     return "".join(traceback.format_exception(caught.value.with_traceback(None)))
 
 
@@ -25,6 +30,42 @@ def contents(folder):
 def test_a_query_creates_nothing(tmp_path):
     assert "no such database" in refusal(tmp_path / "missing.db", create=False)
     assert contents(tmp_path) == {}
+
+
+def test_only_a_missing_file_opens_as_none(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert open_existing("~/home.db") is open_existing(f"sqlite:///{tmp_path}/a/b.db") is None
+    Store(tmp_path / "home.db", create=True).close()
+    with open_existing("~/home.db") as store:
+        assert store.runs() == []
+    with pytest.raises(BadDatabase, match="not a file"):
+        open_existing(tmp_path)
+
+
+def test_checking_a_location_creates_nothing(location, tmp_path):
+    check_writable(location)
+    assert contents(tmp_path) == {}
+    assert re.search("no such database|is empty", refusal(location, create=False))
+    Store(location, create=True).close()
+    before = contents(tmp_path)
+    check_writable(location)
+    assert contents(tmp_path) == before
+
+
+def test_a_role_that_may_only_read_is_told_so(postgres):
+    url = postgres.new_database()
+    postgres.execute(f"CREATE ROLE guest LOGIN PASSWORD '{postgres.password}'")
+    with Store(url, create=True) as store:
+        execute(store, "GRANT SELECT ON ALL TABLES IN SCHEMA public TO guest")
+    with pytest.raises(BadDatabase, match="this role may not write there"):
+        check_writable(url.replace("//tuner:", "//guest:"))
+
+
+def test_a_database_in_sql_ascii_holds_any_name(postgres):
+    postgres.execute("CREATE DATABASE plain ENCODING 'SQL_ASCII' LOCALE 'C' TEMPLATE template0")
+    with Store(postgres.url("plain"), create=True) as store:
+        fill(store, conv_name="卷积")
+        assert [record.name for record in store.best_records()] == ["卷积", "pool", "卷积"]
 
 
 def test_a_query_leaves_an_empty_database_empty(location):
@@ -72,7 +113,7 @@ def test_a_file_cut_short_is_called_damaged(tmp_path):
 def test_paths_that_cannot_be_written(tmp_path):
     assert "there is no folder" in refusal(tmp_path / "missing" / "tuning.db")
     assert "not a file" in refusal(tmp_path)
-    assert "cannot open it for writing" in refusal(tmp_path / ("long" * 100))
+    assert "name too long" in refusal(tmp_path / ("long" * 100))
     assert "would keep nothing" in refusal("sqlite://")
     assert contents(tmp_path) == {}
 
@@ -85,6 +126,35 @@ def test_a_read_only_folder_can_be_queried_but_not_tuned_into(tmp_path, monkeypa
     with Store(tmp_path / "tuning.db") as store:
         assert len(store.best_records()) == 3
         assert list(contents(tmp_path)) == ["tuning.db"]
+
+
+def test_a_reader_who_may_not_write_follows_the_owner(tmp_path, monkeypatch):
+    path, rows = tmp_path / "tuning.db", itertools.count(10)
+
+    def add_trials(owner):
+        for _ in range(100):
+            owner.add_trial(trial(1, next(rows), 1.0))
+
+    with Store(path, create=True) as owner:
+        fill(owner)
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "access", lambda path, mode: False)
+        reader = Store(path)
+    assert len(list(reader.records())) == 7
+    with Store(path) as owner:
+        add_trials(owner)
+        assert len(list(reader.records())) == 107
+    assert len(list(reader.records())) == 107
+
+    def count_while_the_owner_writes(sql):
+        count = sql.exec_driver_sql("SELECT count(*) FROM records").scalar()
+        if count == 107:
+            with Store(path) as owner:
+                add_trials(owner)
+        return count
+
+    assert reader.connection.read(count_while_the_owner_writes) == 207
+    reader.close()
 
 
 def test_any_file_name_is_a_path_and_an_sqlite_url_is_one_too(tmp_path):
@@ -101,11 +171,16 @@ def test_any_file_name_is_a_path_and_an_sqlite_url_is_one_too(tmp_path):
         "postgresql://me:hunter2/db",
         "postgresql://me:x@hunter2@127.0.0.1/db",
         "host=127.0.0.1 password=hunter2",
+        "me:hunter2@127.0.0.1/db",
+        "//me:hunter2@127.0.0.1/db",
+        "Postgres:me:hunter2@127.0.0.1",
         "mysql://me:hunter2@127.0.0.1/db",
     ],
 )
 def test_a_mistyped_url_does_not_show_its_password(url):
     assert "hunter2" not in refusal(url)
+    with pytest.raises(BadDatabase):
+        open_existing(url)
 
 
 def test_a_password_is_in_no_label_error_or_row(postgres):

@@ -9,7 +9,7 @@ import sqlalchemy as sa
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
-from database import Filter, Retiming, Store, pruning, schema
+from database import Filter, Retiming, Store, migrations, pruning, schema
 from tests.database.samples import ARM, CONV, POOL, ZEN, execute, fill, start, trial
 
 
@@ -17,11 +17,29 @@ def latencies(records):
     return [record.latency_s for record in records]
 
 
-def test_the_migrations_arrive_at_the_declared_schema(store):
-    def differences(sql):
-        return compare_metadata(MigrationContext.configure(sql), schema.metadata)
+def test_a_new_database_is_what_the_migrations_would_make(store):
+    def describe(sql):
+        assert compare_metadata(MigrationContext.configure(sql), schema.metadata) == []
+        assert MigrationContext.configure(sql).get_current_revision() == schema.REVISION
+        found = sa.inspect(sql)
+        parts = found.get_multi_columns(), found.get_multi_pk_constraint(), found.get_view_names()
+        return repr([sorted(part.items()) if isinstance(part, dict) else part for part in parts])
 
-    assert store.connection.read(differences) == []
+    def view(sql):
+        found = sql.execute(sa.text("SELECT * FROM best_records ORDER BY id")).mappings()
+        return [
+            [*(dict(row) | {"date": 0, "gflops": round(row.gflops, 6)}).items()] for row in found
+        ]
+
+    fill(store)
+    created = store.connection.read(describe), store.connection.read(view)
+    execute(store, "DROP VIEW best_records")
+    execute(store, "DROP TABLE alembic_version")
+    store.connection.write(schema.metadata.drop_all)
+    store.connection.write(migrations.upgrade)
+    fill(store)
+    assert (store.connection.read(describe), store.connection.read(view)) == created
+    assert len(created[1]) == 3
 
 
 def test_a_trial_and_its_run_come_back_whole_from_another_connection(store, location):
@@ -71,6 +89,25 @@ def test_a_confirmed_record_beats_a_lucky_one(store):
     )
     assert store.best(CONV.key, ZEN.key).id == lucky
     assert (store.program(steady), store.program(lucky)) == ("steady", "l")
+
+
+def test_leaders_are_the_fastest_whatever_was_confirmed(store):
+    fill(store)
+    store.add_trial(trial(1, 5, 1e-3, exact=False))
+    store.retime([Retiming(1, 4e-3, [], None, confirmed=True)])
+    assert store.best(CONV.key, ZEN.key).latency_s == 4e-3
+    assert latencies(store.leaders(CONV.key, ZEN.key, 2, exact=False)) == [1e-3, 2e-3]
+    assert latencies(store.leaders(CONV.key, ZEN.key, 9, exact=True)) == [2e-3, 3e-3, 4e-3]
+
+
+def test_a_new_winner_unconfirms_only_its_own_rivals(store):
+    fill(store)
+    inexact = store.add_trial(trial(1, 5, 9e-3, exact=False))
+    execute(store, "UPDATE records SET confirmed = (status = 'ok')")  # As imports can leave it.
+    store.retime([Retiming(4, 3e-3, [], None, confirmed=True)])
+    pool, on_arm = 5, [6, 7]
+    assert [r.id for r in store.records() if r.confirmed] == [4, pool, *on_arm, inexact]
+    assert store.best(CONV.key, ZEN.key).id == 4
 
 
 def test_exact_look_ups_and_pruning_respect_the_best_exact_record(store):

@@ -83,7 +83,7 @@ def test_a_run_in_which_everything_failed_still_has_a_report(store, tmp_path):
 def test_nothing_to_report_and_nowhere_to_write(store, tmp_path):
     with pytest.raises(BadDatabase, match="has no trials yet"):
         write_report(store, tmp_path / "report.html")
-    with pytest.raises(click.UsageError, match="cannot write"):
+    with pytest.raises(click.UsageError, match="needs the missing folder"):
         write_report(store, tmp_path / "missing" / "report.html")
     with pytest.raises(click.UsageError, match="is a database"):
         write_report(store, tmp_path / "tuning.db")

@@ -10,8 +10,7 @@ from typing import NoReturn
 
 import click
 
-from tasks.lists.text import printable
-from tuner.errors import InputError
+from tuner.errors import InputError, RunnerError, printable
 
 _COMMANDS = ("run", "layers", "db", "report", "compile")
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
@@ -69,7 +68,6 @@ def main() -> NoReturn:
         sys.exit(FAILED)
     except Exception as error:
         from database import BadDatabase, DatabaseError
-        from tuner.errors import RunnerError
 
         if not isinstance(error, DatabaseError | RunnerError | OSError):
             raise

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
 
 import click
+from click.core import ParameterSource
 
+from database import Store
 from tuner.cli.db_options import db_option
+from tuner.cli.output import LIBRARY, check_output
 from tuner.cli.source import Shapes, shape_option
 
 
@@ -38,11 +42,11 @@ def compile(
 
     The library holds the weights too, and tuner.load runs it without MODEL or the database.
     """
-    output = output or Path(f"{model.stem}.so")
-    if not output.parent.is_dir():
-        raise click.UsageError(f"{output}: there is no folder {output.parent}; create it first.")
-    if output.resolve() in (model.resolve(), Path(location).resolve()):
-        raise click.UsageError(f"{output} is an input of this command; give -o another name.")
+    output = Path(os.path.expanduser(output or f"{model.stem}.so"))
+    check_output(output, LIBRARY, location, inputs=[model])
+    # With the default database missing, the model is built untuned, with a warning.
+    if click.get_current_context().get_parameter_source("location") is not ParameterSource.DEFAULT:
+        Store(location).close()
     from tuner.model import compile_model  # imports TVM, which --help must not wait for
 
     compiled = compile_model(model, location, shapes, threads, machine, exact)

@@ -2,23 +2,22 @@
 
 import json
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from itertools import chain, islice
 from typing import Any, TextIO
 
 import click
-from rich.cells import cell_len
 
 from database import DatabaseError, Filter, Record, Store, exporting, importing, pruning
 from tuner.api.records import script_of
-from tuner.cli import printable
 from tuner.cli.db_options import db_option, filter_options, json_option
+from tuner.errors import printable
 from tuner.report.words import counted, duration, gflops, groups, sketches
+from tuner.runtime.table import format_table
 
 _SCREENFUL = 50
-_NUMERIC_COLUMNS = {"id", "latency", "GFLOPS", "removed", "kept"}
 
 
 @click.group()
@@ -157,7 +156,8 @@ def prune(location: str, keep: int, dry_run: bool, as_json: bool) -> None:
         return
     if pruned:
         rows = [(p.name, p.workload, p.machine, f"{p.removed:,}", f"{p.kept:,}") for p in pruned]
-        _print_table(("task", "workload", "machine", "removed", "kept"), rows)
+        header = "task", "workload", "machine", "removed", "kept"
+        click.echo(format_table(header, rows, right_aligned={"removed", "kept"}))
     click.echo(f"{'Would remove' if dry_run else 'Removed'} {counted(removed, 'record')}.")
 
 
@@ -200,21 +200,8 @@ def _print_records(found: list[Record], last_title: str, last_cells: list[str]) 
         )
         for record, last in zip(found, last_cells, strict=True)
     ]
-    _print_table(
-        ("id", "task", "workload", "machine", "latency", "GFLOPS", "date", last_title), rows
-    )
-
-
-def _print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    """Plain aligned text: names and keys stay whole and unstyled, ready to be pasted or grepped."""
-    lines = [[printable(cell) for cell in row] for row in (header, *rows)]
-    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
-    for number, line in enumerate(lines):
-        cells = []
-        for title, cell, width in zip(header, line, widths, strict=True):
-            padding = " " * (width - cell_len(cell))
-            cells.append(padding + cell if title in _NUMERIC_COLUMNS else cell + padding)
-        click.secho("  ".join(cells).rstrip(), bold=number == 0 or None)
+    header = "id", "task", "workload", "machine", "latency", "GFLOPS", "date", last_title
+    click.echo(format_table(header, rows, right_aligned={"id", "latency", "GFLOPS"}))
 
 
 def _print_array(items: Iterable[dict[str, Any]]) -> None:

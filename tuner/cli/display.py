@@ -9,16 +9,17 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from rich import box
+import click
 from rich.console import Console, Group
 from rich.live import Live
 from rich.progress_bar import ProgressBar
-from rich.table import Table
 from rich.text import Text
 
-from database import Store
-from tasks.lists.text import printable
+from database.location import parse
+from tuner.cli.source import Shapes
+from tuner.errors import printable
 from tuner.report.words import duration
+from tuner.runtime.table import format_table
 from tuner.search.result import Result, TaskResult
 
 if TYPE_CHECKING:
@@ -64,10 +65,8 @@ def progress() -> Iterator[Callable[[Loop], None]]:
         heaviest = sorted(tasks, key=lambda task: -task.count * (task.latency_s or 0))
         shown = {id(task) for task in heaviest[: max(1, console.height - 7)]}
         table = _table([task for task in tasks if id(task) in shown], loop.peak_flops_per_s)
-        live.update(
-            Group(table, ProgressBar(1, loop.progress, width=60), Text(""), Text(status)),
-            refresh=True,
-        )
+        bar = ProgressBar(1, loop.progress, width=60)
+        live.update(Group(Text(table, no_wrap=True), bar, Text(""), Text(status)), refresh=True)
 
     level = log.level
     log.setLevel(logging.WARNING if is_live else level)
@@ -78,11 +77,8 @@ def progress() -> Iterator[Callable[[Loop], None]]:
         log.setLevel(level)
 
 
-def _table(tasks: Sequence[TaskResult], peak_flops_per_s: float | None) -> Table:
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    table.add_column("task", overflow="fold")
-    for heading in ("count", "latency", "speed", "of peak", "trials"):
-        table.add_column(heading, justify="right", no_wrap=True)
+def _table(tasks: Sequence[TaskResult], peak_flops_per_s: float | None) -> str:
+    rows = []
     for task in tasks:
         latency = speed = share = "-"
         if task.latency_s is not None:
@@ -92,10 +88,9 @@ def _table(tasks: Sequence[TaskResult], peak_flops_per_s: float | None) -> Table
             )
             if task.flops:
                 speed, share = _speed(task.flops / task.latency_s, peak_flops_per_s)
-        table.add_row(
-            Text(printable(task.name)), str(task.count), latency, speed, share, str(task.trials)
-        )
-    return table
+        rows.append((task.name, str(task.count), latency, speed, share, str(task.trials)))
+    figures = "count", "latency", "speed", "of peak", "trials"
+    return format_table(("task", *figures), rows, right_aligned=figures)
 
 
 def _speed(flops_per_s: float, peak_flops_per_s: float | None) -> tuple[str, str]:
@@ -111,10 +106,7 @@ def summary(
     lookup_options: Mapping[str, Any],
     to_stderr: bool,
 ) -> None:
-    console = Console(stderr=to_stderr, markup=False, highlight=False, emoji=False)
-    if not console.is_terminal:
-        console.width = 160
-    console.print(_table(result.tasks, result.peak_flops_per_s))
+    click.echo(_table(result.tasks, result.peak_flops_per_s), err=to_stderr)
     missing = sum(task.latency_s is None for task in result.tasks)
     total = f"No total: {missing} of {len(result.tasks)} tasks have no kernel."
     if result.latency_s is not None:
@@ -129,7 +121,7 @@ def summary(
     if missing < len(result.tasks):
         lines += _usage(result, source, source_options, db, lookup_options)
     for line in lines:
-        console.print(printable(line), soft_wrap=True)
+        click.echo(printable(line), err=to_stderr)
 
 
 def _usage(
@@ -139,20 +131,38 @@ def _usage(
     db: str,
     lookup_options: Mapping[str, Any],
 ) -> list[str]:
-    def keywords(options: Mapping[str, Any]) -> str:
-        return "".join(f", {name}={value!r}" for name, value in options.items() if value)
-
-    with Store(db) as store:
-        label = store.label  # without a password
-    name = next(task.name for task in result.tasks if task.latency_s is not None)
-    lines = [
-        "",
-        "Use a kernel from Python:",
-        f"  tasks = {{t.name: t for t in tuner.load_tasks({source!r}{keywords(source_options)})}}",
-        f"  kernel = tuner.compile(tasks[{name!r}], db={label!r}{keywords(lookup_options)})",
-    ]
-    if all(task.task.cache == "cold" for task in result.tasks):
-        options = keywords({"db": label, "shapes": source_options["shapes"], **lookup_options})
-        lines += ["Or the whole model:", f"  model = tuner.compile_model({source!r}{options})"]
+    """How to use what was tuned, ready to be pasted."""
+    label = parse(db).label  # It holds no password.
+    # Only a model's layers are timed with a cold cache, unless a Python file asks for that.
+    is_cold = all(task.task.cache == "cold" for task in result.tasks)
+    if is_cold and not source.lower().endswith(".py"):
+        command = _compile_command(source, source_options["shapes"], label, **lookup_options)
+        lines = ["Build the model into one library:", f"  {command}"]
+    else:
+        name = next(task.name for task in result.tasks if task.latency_s is not None)
+        tasks = f"tuner.load_tasks({source!r}{_keywords(source_options)})"
+        lines = [
+            "Use a kernel from Python:",
+            f"  tasks = {{t.name: t for t in {tasks}}}",
+            f"  kernel = tuner.compile(tasks[{name!r}], db={label!r}{_keywords(lookup_options)})",
+        ]
     quoted = shlex.quote(label)
-    return [*lines, f"See the records: tune db best --db {quoted}, or tune report --db {quoted}"]
+    records = f"See the records: tune db best --db {quoted}, or tune report --db {quoted}"
+    return ["", *lines, records]
+
+
+def _compile_command(
+    source: str, shapes: Shapes | None, db: str, threads: int | None, exact: bool
+) -> str:
+    words = ["tune", "compile", source, "--db", db]
+    for name, shape in (shapes or {}).items():
+        words += ["--shape", f"{name}={'x'.join(map(str, shape))}"]
+    if threads:
+        words += ["--threads", str(threads)]
+    if exact:
+        words.append("--exact")
+    return shlex.join(words)
+
+
+def _keywords(options: Mapping[str, Any]) -> str:
+    return "".join(f", {name}={value!r}" for name, value in options.items() if value)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import click
 
 from tuner.cli.source import Shapes, load_source, source_options
+from tuner.runtime.table import format_table
 
 if TYPE_CHECKING:
     from tasks.task import Task
@@ -76,21 +77,13 @@ def _extent(extent: object) -> str:
 
 
 def _print_table(tasks: list[Task]) -> None:
-    """Plain aligned text: names stay whole and unstyled, and 10,000 rows print at once."""
-    from rich.cells import cell_len
-
-    from tasks.lists.text import printable
-
     flops = sum(task.count * task.flops for task in tasks)
-    rows = [("task", "count", "MFLOP", "share", "arguments")]
+    rows = []
     for task in tasks:
         share = f"{task.count * task.flops / flops:.1%}" if task.flops else "-"
         mflop = f"{task.flops / 1e6:,.2f}" if task.flops else "-"
-        shapes = ", ".join(_arguments(task))
-        rows.append((printable(task.name), f"{task.count:,}", mflop, share, shapes))
-    widths = [max(cell_len(row[column]) for row in rows) for column in range(4)]
-    for name, *numbers, shapes in rows:
-        padded = name + " " * (widths[0] - cell_len(name))
-        click.echo("  ".join([padded, *map(str.rjust, numbers, widths[1:]), shapes]))
+        rows.append((task.name, f"{task.count:,}", mflop, share, ", ".join(_arguments(task))))
+    header = "task", "count", "MFLOP", "share", "arguments"
+    click.echo(format_table(header, rows, right_aligned={"count", "MFLOP", "share"}))
     count = sum(task.count for task in tasks)
     click.echo(f"\nlayers: {count:,}   tasks: {len(tasks):,}   GFLOP: {flops / 1e9:,.3f}")

@@ -2,11 +2,13 @@
 
 import json
 import os
+from pathlib import Path
 
 import click
 
 from database import BadDatabase, Store
 from tuner.cli.db_options import db_option, json_option
+from tuner.cli.output import PAGE, cannot_write, check_output
 
 
 @click.command()
@@ -31,8 +33,9 @@ from tuner.cli.db_options import db_option, json_option
 @json_option
 def report(location: str, output: str, source: str, limit: int, as_json: bool) -> None:
     """Write one HTML file, which works offline, on how tuning went and what it found."""
+    path = Path(os.path.expanduser(output))
+    check_output(path, PAGE, location)
     with Store(location) as store:
-        _check_output(output)
         from tuner.report.findings import gather
         from tuner.report.page import render
 
@@ -42,26 +45,9 @@ def report(location: str, output: str, source: str, limit: int, as_json: bool) -
             raise BadDatabase(f"{store.label} has {what}; tune a model into it first.")
         page = render(store, models, left_out)
     try:
-        with open(output, "w", encoding="utf-8") as file:
-            file.write(page)
+        path.write_text(page, encoding="utf-8", errors="backslashreplace")
     except OSError as error:
-        raise _cannot_write(output, error) from None
+        raise cannot_write(path, error) from None
     click.echo(
         json.dumps({"path": output, "models": len(models)}) if as_json else f"Wrote {output}"
     )
-
-
-def _check_output(output: str) -> None:
-    """Refuse a bad path before the slow part, and never write over a database."""
-    try:
-        os.stat(os.path.dirname(output) or ".")
-        if os.path.isfile(output):
-            with open(output, "rb") as file:
-                if file.read(6) == b"SQLite":
-                    raise click.UsageError(f"{output} is a database; give -o another path.")
-    except OSError as error:
-        raise _cannot_write(output, error) from None
-
-
-def _cannot_write(output: str, error: OSError) -> click.UsageError:
-    return click.UsageError(f"cannot write {output}: {error.strerror}; give -o another path.")
