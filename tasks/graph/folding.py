@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -10,34 +11,64 @@ from tvm import relax
 
 from tasks.graph import expressions as ex
 
-# TVM folds by compiling a kernel, about 0.1 s each. These few cover what is done to weights.
-_IN_NUMPY: dict[str | None, Callable[..., np.ndarray]] = {
+# A constant that would outgrow its operands by more than this is computed when the model runs.
+_MOST_GROWTH_ELEMENTS = 1 << 24
+# TVM folds by compiling a kernel, about 0.1 s each. These cover what is done to weights and masks.
+_ELEMENTWISE: dict[str | None, Callable[..., np.ndarray]] = {
     "add": np.add,
     "subtract": np.subtract,
     "multiply": np.multiply,
     "divide": np.divide,  # of floats only: integer division rounds in TVM's way
+    "floor_mod": np.mod,
     "negative": np.negative,
     "sqrt": np.sqrt,
+    "equal": np.equal,
+    "less": np.less,
+    "less_equal": np.less_equal,
+    "greater": np.greater,
+    "greater_equal": np.greater_equal,
+    "logical_and": np.logical_and,
+    "logical_or": np.logical_or,
+    "where": np.where,
+    "astype": np.asarray,  # the result is cast anyway
 }
 
 
 def fold(call: relax.Call) -> relax.Expr | None:
     """`call` as a constant or a tuple of them, or None if it has to wait for run time."""
-    if not all(ex.is_constant(tensor) for tensor in ex.tensors_in(call)):
+    operands, name = list(ex.tensors_in(call)), ex.operator(call)
+    if name == "call_tir" or not all(map(ex.is_constant, operands)):
         return None
-    name = ex.operator(call)
-    if name == "call_tir":
+    if _elements(call.ty) - sum(_elements(x.ty) for x in operands) > _MOST_GROWTH_ELEMENTS:
         return None
-    if name == "reshape":
-        value = ex.array_of(call.args[0]).reshape(ex.shape_of(call))
-    elif name == "permute_dims":
-        value = ex.array_of(call.args[0]).transpose(ex.permutation_of(call))
-    elif name in _IN_NUMPY and (name != "divide" or "float" in ex.dtype_of(call)):
-        with np.errstate(all="ignore"):
-            value = _IN_NUMPY[name](*map(ex.array_of, call.args))
-    else:
-        return _fold_in_tvm(call)
-    return ex.constant(value, ex.dtype_of(call))
+    with np.errstate(all="ignore"):
+        value = _fold_in_numpy(call, [ex.array_of(operand) for operand in operands])
+        return _fold_in_tvm(call) if value is None else ex.like(call, value)
+
+
+def _elements(ty: relax.Type) -> int:
+    if isinstance(ty, relax.TupleType):
+        return sum(map(_elements, ty.fields))
+    return math.prod(int(extent) for extent in ty.shape.values)
+
+
+def _fold_in_numpy(call: relax.Call, arrays: list[np.ndarray]) -> np.ndarray | None:
+    match name := ex.operator(call):
+        case "reshape" | "expand_dims" | "squeeze":
+            return arrays[0].reshape(ex.shape_of(call))
+        case "permute_dims":
+            return arrays[0].transpose(ex.permutation_of(call))
+        case "broadcast_to":
+            return np.broadcast_to(arrays[0], ex.shape_of(call))
+        case "concat":
+            return np.concatenate(arrays, call.attrs.axis)
+        case "strided_slice":
+            axes, *bounds = ([int(n) for n in numbers.fields] for numbers in call.args[1:])
+            spans = dict(zip(ex.axes_of(call, axes), map(slice, *bounds), strict=True))
+            return arrays[0][tuple(spans.get(axis, slice(None)) for axis in range(call.ty.ndim))]
+    if name in _ELEMENTWISE and (name != "divide" or ex.is_float(call)):
+        return _ELEMENTWISE[name](*arrays)
+    return None
 
 
 def _fold_in_tvm(call: relax.Call) -> relax.Expr | None:

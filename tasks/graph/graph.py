@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
 
+import numpy as np
 import tvm
 import tvm_ffi
 from tvm import relax, tirx
@@ -18,6 +19,7 @@ from tuner.errors import InputError
 # Returns what to compute in place of a call, or None to keep it. The result may nest calls, and
 # the rules are applied to each of those in turn.
 Rule = Callable[["Graph", relax.Call], "relax.Expr | None"]
+Spared = Mapping[Rule, Container[relax.Var]]  # the bindings that a rule has to leave alone
 
 
 class Graph:
@@ -31,14 +33,14 @@ class Graph:
     to look at to know that they were in range; those are kept like results.
     """
 
-    def __init__(self, params: Sequence[relax.Var], rules: Sequence[Rule] = ()) -> None:
+    def __init__(self, params: Sequence[relax.Var]) -> None:
         self.params = list(params)
         self.bindings: dict[relax.Var, relax.Expr] = {}
         self.result: relax.Expr = relax.Tuple([])
         self.kernels: dict[relax.GlobalVar, tirx.PrimFunc] = {}  # what call_tir refers to
         self.index_checks: list[IndexCheck] = []
         self.positions: dict[relax.Var, int] = {}
-        self._rules = rules
+        self._rules: Sequence[Rule] = ()
         self._shared: set[relax.Expr] = set()
         self._known: dict[Hashable, relax.Expr] = {}
         self._types = relax.BlockBuilder()
@@ -75,13 +77,14 @@ class Graph:
         """During a rewrite, whether `expr` has more than one reader."""
         return expr in self._shared
 
-    def rewritten(self, *rules: Rule) -> Graph:
+    def rewritten(self, *rules: Rule, spared: Spared | None = None) -> Graph:
         """A copy with `rules` applied, and without what the result does not need."""
-        graph = Graph(self.params, rules)
+        graph, spared = Graph(self.params), spared or {}
         graph.kernels = self.kernels
         readers = self._prune()
         moved: dict[relax.Expr, relax.Expr] = {}
         for var, value in self.bindings.items():
+            graph._rules = [rule for rule in rules if var not in spared.get(rule, ())]
             moved[var] = graph.emit(ex.substitute(value, moved), var.name)
             if readers[var] > 1:
                 graph._shared.add(moved[var])
@@ -144,6 +147,8 @@ class Graph:
                 f"node {name!r}: its result would have the shape {ex.shape_of(call)}; give the "
                 "model a larger input."
             )
+        if isinstance(call.ty, relax.TensorType) and 0 in ex.shape_of(call):
+            return ex.like(call, np.empty(ex.shape_of(call)))
         if (value := fold(call)) is not None:
             return value
         for rule in self._rules:
@@ -172,13 +177,13 @@ def kernels_of(mod: tvm.IRModule) -> dict[relax.GlobalVar, tirx.PrimFunc]:
 
 
 def _identity(expr: relax.Expr) -> Hashable:
-    """Equal for expressions that surely have equal values. Weights are not compared by content."""
+    """Equal for expressions that surely are. Indices are compared by content; weights are not."""
     if isinstance(expr, relax.Call) and not tvm.ir.is_prim_expr(expr):
         return (expr.op, tvm_ffi.StructuralKey(expr.attrs), *map(_identity, expr.args))
     if isinstance(expr, relax.Tuple):
         return tuple(map(_identity, expr.fields))
-    if ex.is_scalar(expr):
-        return (ex.dtype_of(expr), ex.array_of(expr).tobytes())
+    if ex.is_scalar(expr) or (ex.is_constant(expr) and ex.dtype_of(expr) in ("int32", "int64")):
+        return (ex.dtype_of(expr), ex.shape_of(expr), ex.array_of(expr).tobytes())
     if ex.is_constant(expr) or isinstance(expr, relax.Var | relax.GlobalVar):
         return expr
     return tvm_ffi.StructuralKey(expr)

@@ -11,6 +11,8 @@ each rule decides by something that it leaves alone, or that it lowers.
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Sequence
 
 from tvm import relax
@@ -18,11 +20,20 @@ from tvm.relax import op
 
 from tasks.graph import expressions as ex
 from tasks.graph.graph import Graph
-from tasks.graph.operators import CONVOLUTIONS, ELEMENTWISE, POOLS, REDUCTIONS, SOFTMAXES
+from tasks.graph.operators import (
+    CONVOLUTIONS,
+    ELEMENTWISE,
+    POOLS,
+    REDUCTIONS,
+    SOFTMAXES,
+    TRANSPOSED_CONVOLUTIONS,
+    Kind,
+    kind_of,
+)
 
 
 def convolve_channels_last(graph: Graph, call: relax.Call) -> relax.Expr | None:
-    if ex.operator(call) not in CONVOLUTIONS:
+    if ex.operator(call) not in CONVOLUTIONS | TRANSPOSED_CONVOLUTIONS:
         return None
     image, weights = call.args
     attrs, spatial = call.attrs, "DHW"[5 - image.ty.ndim :]
@@ -91,12 +102,66 @@ def sink_through_axes(graph: Graph, call: relax.Call) -> relax.Expr | None:
     elif name == "strided_slice":
         axes = [order[int(axis)] for axis in others[0].fields]
         moved = ex.recall(call, source, relax.convert_to_expr(axes), *others[1:])
+    elif name in ("take", "flip") and attrs.axis is not None and all(map(_is_table, others)):
+        moved = ex.recall(call, source, *others, axis=order[attrs.axis])
     elif name == "pad":
         widths = [int(attrs.pad_width[2 * axis + side]) for axis in back for side in (0, 1)]
         moved = ex.recall(call, source, pad_width=widths)
     else:
         return None
     return op.permute_dims(moved, order) if order else moved
+
+
+def _is_table(indices: relax.Expr) -> bool:
+    return ex.is_constant(indices) and indices.ty.ndim == 1
+
+
+def join_across_reshape(graph: Graph, call: relax.Call) -> relax.Expr | None:
+    """Joins two transposes around a reshape, as where an image's pixels become a sequence."""
+    if ex.operator(call) != "permute_dims":
+        return None
+    reshape = graph.producer(call.args[0], "reshape")
+    if reshape is None or (inner := graph.producer(reshape.args[0], "permute_dims")) is None:
+        return None
+    # Each run of axes that the inner transpose keeps together has to become whole new axes.
+    source, shape = ex.shape_of(inner.args[0]), ex.shape_of(reshape)
+    long_axes = [axis for axis, extent in enumerate(source) if extent != 1]
+    ranks = [long_axes.index(axis) for axis in ex.permutation_of(inner) if axis in long_axes]
+    starts: dict[int, int] = {}  # each run's first rank, by the elements before it
+    before = 1
+    for previous, rank in itertools.pairwise([-2, *ranks]):
+        if rank != previous + 1:
+            starts[before] = rank
+        before *= source[long_axes[rank]]
+    edges = [math.prod(shape[:axis]) for axis in range(len(shape))]
+    if not starts or not starts.keys() <= set(edges):
+        return None
+    runs = [starts[max(start for start in starts if start <= edge)] for edge in edges]
+    stored = sorted(range(len(shape)), key=runs.__getitem__)
+    viewed = ex.reshape(inner.args[0], [shape[axis] for axis in stored])
+    return op.permute_dims(viewed, [stored.index(axis) for axis in ex.permutation_of(call)])
+
+
+def row_norms(graph: Graph) -> set[relax.Var]:
+    """The operators of each norm over the last axis. A move sunk into one would split its kernel.
+
+    They are a statistic of a row, the squares that it sums, and what applies it to the row again.
+    """
+    chains: dict[relax.Var, set[relax.Var]] = {}  # what each statistic so far has come through
+    found: set[relax.Var] = set()
+    for var, value in graph.bindings.items():
+        kind, operands = kind_of(value), set(ex.tensors_in(value))
+        if kind is Kind.ROW and getattr(value.attrs, "keepdims", False):
+            term = graph.producer(value.args[0], *ELEMENTWISE)
+            is_square = term is not None and len(set(ex.tensors_in(term))) == 1
+            chains[var] = {var, value.args[0]} if is_square else {var}
+        elif kind is Kind.ELEMENTWISE and (read := operands & chains.keys()):
+            chain = {var}.union(*(chains[operand] for operand in read))
+            if ex.shape_of(var)[-1] == 1:
+                chains[var] = chain
+            else:
+                found |= chain
+    return found
 
 
 def _sink_transpose(call: relax.Call, order: list[int]) -> relax.Expr:

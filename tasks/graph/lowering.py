@@ -15,30 +15,36 @@ from tasks.graph.errors import UnsupportedNode
 from tasks.graph.fusion import Group, partition
 from tasks.graph.graph import Graph, kernels_of
 from tasks.graph.indexing import require_within
+from tasks.graph.legalization import LEGALIZATIONS
 from tasks.graph.operators import BINARY, CONVOLUTIONS, Kind, kind_of
+from tasks.graph.rounding import feeding_steps
 from tuner.errors import InputError
 
 # What is left after lowering. None is an item of a tuple, and a reshape is a view.
 _LOWERED = ("call_tir", "reshape", None)
 # Inlining doubles a value that is read twice, so a chain of those has to stop somewhere.
 _MOST_EPILOGUE_OPERATORS = 64
-_TIDY = (simplify.drop_moves, simplify.squeeze_constants, simplify.cheapen_arithmetic)
+_TIDY = (
+    simplify.drop_moves,
+    simplify.squeeze_constants,
+    simplify.cheapen_arithmetic,
+    simplify.multiply_by_reciprocal,
+)
+_SINKS = (layout.sink_through_elementwise, layout.sink_through_axes)
 _PASSES = (
-    (simplify.decompose, *_TIDY),
-    (
-        simplify.drop_moves,
-        layout.convolve_channels_last,
-        layout.sink_through_elementwise,
-        layout.sink_through_axes,
-    ),
+    (simplify.widen_sums, simplify.decompose, *_TIDY),
+    (simplify.drop_moves, layout.convolve_channels_last, layout.join_across_reshape, *_SINKS),
     (*_TIDY, simplify.transpose_as_view, simplify.fold_padding, simplify.fold_into_weights),
 )
+_INEXACT = (simplify.multiply_by_reciprocal, simplify.fold_into_weights)
 
 
 def lower(graph: Graph) -> Graph:
     """Optimises and fuses `graph`. The PrimFuncs that it already calls stay as they are."""
     for rules in _PASSES:
-        graph = graph.rewritten(*rules)
+        spared = dict.fromkeys(_INEXACT, feeding_steps(graph))
+        spared |= dict.fromkeys(_SINKS, layout.row_norms(graph))
+        graph = graph.rewritten(*rules, spared=spared)
     lowered = Graph(graph.params)
     lowered.kernels = dict(graph.kernels)
     made: dict[tvm_ffi.StructuralKey, relax.Function] = {}
@@ -115,9 +121,9 @@ def _make_kernel(
             result = builder.emit_output(kernel(*params))
         builder.emit_func_output(result)
     try:
+        mod = relax.transform.LegalizeOps(LEGALIZATIONS)(builder.get())
         with tvm.target.Target("llvm"):
-            mod = relax.backend.DispatchSortScan()(builder.get())
-        mod = relax.transform.FuseTIR()(relax.transform.LegalizeOps()(mod))
+            mod = relax.transform.FuseTIR()(relax.backend.DispatchSortScan()(mod))
     except Exception as error:  # TVM raises many kinds, and each means the same to the user
         raise _no_kernel(graph, group) from error
     calls = [binding.value for block in mod["main"].body.blocks for binding in block.bindings]

@@ -25,13 +25,19 @@ ELEMENTWISE = BINARY | _names("""
     bitwise_not logical_not relu leakyrelu gelu gelu_tanh selu silu sigmoid softplus
 """)
 CONVOLUTIONS = _names("conv1d conv2d conv3d")
+TRANSPOSED_CONVOLUTIONS = frozenset(f"{name}_transpose" for name in CONVOLUTIONS)
 POOLS = frozenset(
     f"{kind}_pool{rank}d" for kind in ("max", "avg", "adaptive_avg") for rank in (1, 2, 3)
 )
 REDUCTIONS = _names("sum mean max min prod variance std")
 SOFTMAXES = _names("softmax log_softmax")
+# The least change of an operand can change the result of these by a whole step.
+STEPS = _names("""
+    floor ceil round trunc sign floor_divide mod floor_mod quantize argmax argmin topk
+    equal not_equal greater greater_equal less less_equal
+""")
 
-_CONTRACTIONS = CONVOLUTIONS | {f"{name}_transpose" for name in CONVOLUTIONS} | {"matmul"}
+_CONTRACTIONS = CONVOLUTIONS | TRANSPOSED_CONVOLUTIONS | {"matmul", "einsum"}
 _MOVES = _names("reshape permute_dims strided_slice broadcast_to pad")
 _GATHERS = _names("take gather_elements concat tile repeat flip resize2d")
 

@@ -6,15 +6,34 @@ import itertools
 import math
 
 import numpy as np
+import tvm
 from tvm import relax
 from tvm.relax import op
 
 from tasks.graph import expressions as ex
 from tasks.graph.graph import Graph
-from tasks.graph.operators import CONVOLUTIONS, ELEMENTWISE
+from tasks.graph.operators import (
+    CONVOLUTIONS,
+    ELEMENTWISE,
+    POOLS,
+    SOFTMAXES,
+    TRANSPOSED_CONVOLUTIONS,
+)
 
 # Narrower floats would lose too much when constants are combined.
 _WIDE_FLOATS = ("float32", "float64")
+_SUMS = {"matmul", "sum", "mean", "variance", "std", "layer_norm", "rms_norm", "group_norm"}
+_SUMS |= CONVOLUTIONS | TRANSPOSED_CONVOLUTIONS | SOFTMAXES | {x for x in POOLS if "avg" in x}
+
+
+def widen_sums(graph: Graph, call: relax.Call) -> relax.Expr | None:
+    """Adds up narrow floats in float32. A contraction still reads them as they are stored."""
+    name = ex.operator(call)
+    if name not in _SUMS or (dtype := ex.dtype_of(call)) not in ex.NARROW_FLOATS:
+        return None
+    if hasattr(call.attrs, "out_dtype"):
+        return op.astype(ex.recall(call, *call.args, out_dtype=tvm.DataType("float32")), dtype)
+    return op.astype(ex.recall(call, *(op.astype(x, "float32") for x in call.args)), dtype)
 
 
 def decompose(graph: Graph, call: relax.Call) -> relax.Expr | None:
@@ -116,23 +135,29 @@ def cheapen_arithmetic(graph: Graph, call: relax.Call) -> relax.Expr | None:
     name = ex.operator(call)
     if name in ("add", "multiply") and ex.is_constant(call.args[0]):
         return ex.recall(call, call.args[1], call.args[0])
-    if name not in ("subtract", "divide", "power") or not ex.is_constant(call.args[1]):
+    if name not in ("subtract", "power") or not ex.is_constant(call.args[1]):
         return None
     x, operand = call.args
     if name == "power" and ex.is_scalar(operand):
         exponent = float(ex.array_of(operand))
         if exponent in (2, 3):
             return op.multiply(x if exponent == 2 else op.multiply(x, x), x)
-    if ex.dtype_of(call) not in _WIDE_FLOATS:
-        return None
-    if name == "subtract":
+    if name == "subtract" and ex.dtype_of(call) in _WIDE_FLOATS:
         return op.add(x, op.negative(operand))
-    if name == "divide":
-        with np.errstate(all="ignore"):
-            reciprocal = 1 / ex.array_of(operand)
-        if np.isfinite(reciprocal).all():
-            return op.multiply(x, ex.constant(reciprocal, ex.dtype_of(call)))
     return None
+
+
+def multiply_by_reciprocal(graph: Graph, call: relax.Call) -> relax.Expr | None:
+    """In place of a division by a constant. The last bit of the result may differ."""
+    if ex.operator(call) != "divide" or ex.dtype_of(call) not in _WIDE_FLOATS:
+        return None
+    if not ex.is_constant(call.args[1]):
+        return None
+    with np.errstate(all="ignore"):
+        reciprocal = 1 / ex.array_of(call.args[1])
+    if not np.isfinite(reciprocal).all():
+        return None
+    return op.multiply(call.args[0], ex.like(call, reciprocal))
 
 
 def fold_padding(graph: Graph, call: relax.Call) -> relax.Expr | None:

@@ -7,11 +7,14 @@ those fuse and change layout. Importing a module registers its converters.
 from tasks.graph.converters import (  # noqa: F401
     activations,
     arithmetic,
+    attention,
     contractions,
     gathers,
     norms,
     pools,
     reductions,
+    resize,
+    sequences,
     shapes,
 )
 from tasks.graph.converters.table import CONVERTERS, NEWEST_OPSET

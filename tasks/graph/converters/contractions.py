@@ -150,3 +150,9 @@ def _with_bias(node: Node, y: relax.Expr, spatial_axes: int) -> relax.Expr:
         return y
     bias = node.wide(2)
     return op.add(y, ex.reshape(bias, (1, *ex.shape_of(bias), *[1] * spatial_axes)))
+
+
+@family.converts("Einsum")
+def _einsum(node: Node) -> relax.Expr:
+    operands = [node.wide(i) for i in range(len(node.inputs()))]
+    return op.einsum(operands, node.attribute("equation").replace(" ", ""))

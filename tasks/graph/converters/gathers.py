@@ -57,7 +57,12 @@ def _scatter_elements(node: Node) -> relax.Expr:
     if 0 in ex.shape_of(indices):
         return data
     _require_no_larger(indices, data, axis)
-    return node.indexed(op.scatter_elements(data, indices, updates, axis, how))
+    # TVM's own operator goes astray where the indices span less than the data.
+    shape = ex.shape_of(indices)
+    places = [ex.positions_along(indices, other) for other in range(len(shape))]
+    places[axis] = ex.cast(indices, "int64")
+    columns = [ex.reshape(op.broadcast_to(place, shape), (*shape, 1)) for place in places]
+    return node.indexed(op.scatter_nd(data, op.concat(columns, -1), updates, how))
 
 
 @family.converts("ScatterND")

@@ -17,6 +17,8 @@ family.expands("NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss")
 
 Reduce = Callable[[relax.Expr], relax.Expr]
 
+_MOST_SELECTED = 4096  # the kernel takes time in the square of this
+
 
 def lp_norm(x: relax.Expr, p: float, total: Reduce) -> relax.Expr:
     if p == 1:
@@ -82,3 +84,14 @@ def _scan(node: Node) -> relax.Expr:
     if node.attribute("reverse"):
         return op.flip(scan(op.flip(x, axis), axis, exclusive=exclusive), axis)
     return scan(x, axis, exclusive=exclusive)
+
+
+@family.converts("TopK", since=10, limits=f"k up to {_MOST_SELECTED}")
+def _top_k(node: Node) -> list[relax.Expr]:
+    x, (count,) = node.wide(0), node.numbers(1)
+    if count > _MOST_SELECTED:
+        raise NotImplementedError(f"its k is over {_MOST_SELECTED}")
+    node.attribute("sorted")  # a sorted result serves for both
+    axis, largest = node.attribute("axis") % x.ty.ndim, bool(node.attribute("largest", 1))
+    both = op.topk(x, count, axis, largest=largest, dtype="int64")
+    return [relax.TupleGetItem(both, 0), relax.TupleGetItem(both, 1)]
