@@ -28,11 +28,12 @@ import tuner
 from benchmarks.soak import soak
 from benchmarks.stock_cluster import StockCluster, scratch
 from database import Store
-from space.cpu import cores, detect
+from space.cpu import detect
 from tuner.measure.cluster import ClusterRunner
 from tuner.measure.job import Job, Outcome
 from tuner.measure.membership import kind_of
 from tuner.measure.pool import LocalPool
+from tuner.runtime.host import cores
 from tuner.search.loop import Loop, Parts
 from tuner.search.scheduler import round_robin
 from tuner.search.settings import STRATEGIES, Settings
@@ -118,7 +119,9 @@ def record(tasks: Sequence[tuner.Task], path: Path, trials: int) -> None:
         scratch() as folder,
         Store(folder / "tuning.db", create=True) as store,
     ):
-        Loop(tasks, Settings(trials=trials), store, pool, on_change, Parts(round_robin)).run()
+        Loop(
+            tasks, Settings(trials=trials), store, pool, on_change, Parts(scheduler=round_robin)
+        ).run()
     # A task's first trial also pays for its reference, and would slow the pace.
     kept = {key: later or [first] for key, (first, *later) in outcomes.items()}
     path.write_bytes(pickle.dumps(kept))
@@ -173,7 +176,7 @@ def main() -> None:
     parser.add_argument("--outcomes", type=Path, help="simulation: a file to keep the recording in")
     parser.add_argument("--kill-every", type=float, default=30, help="soak: in seconds")
     options = parser.parse_args()
-    print(kind_of(detect()))
+    print(kind_of(detect(len(cores()))))
     if options.which in ("scaling", None):
         scaling(options.seconds or 12, options.turns)
     if options.which in ("simulation", None):

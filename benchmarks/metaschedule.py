@@ -12,16 +12,17 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+import numpy as np
 import tvm
 import tvm_ffi
 from tvm.ir.utils import derived_object
 from tvm.s_tir import meta_schedule
 
-from space.analysis.expressions import Buffer
-from space.cpu import detect
+from benchmarks import timing
+from benchmarks.timing import CPU
+from space.analysis import expressions as ex
 from tasks.task import Task
 
-CPU = detect()
 TARGET = tvm.target.Target({"kind": "llvm", "mcpu": CPU.name, "num-cores": CPU.threads})
 CACHE = Path(".cache/metaschedule", f"{CPU.name}-{CPU.threads}")
 
@@ -42,11 +43,15 @@ def _marked(task: Task) -> tvm.tirx.PrimFunc:
 
 
 def tune(task: Task, trials: int) -> float:
-    """Tune with the default settings unless the cache has it. Returns the seconds that took."""
-    receipt = CACHE / task.name / "seconds.json"
+    """Tune unless the cache has it. Returns the seconds that took, its imports left out."""
+    receipt = CACHE / task.name / f"seconds-{trials}.json"
     if not receipt.exists():
-        folder, started_s = _start(task.name), time.perf_counter()
-        options = {"num_tuning_cores": CPU.threads, "seed": 0}
+        import tvm.s_tir.tensor_intrin  # noqa: F401 (17 s that are no tuning)
+
+        folder = _start(task.name)
+        builder = meta_schedule.builder.LocalBuilder(max_workers=CPU.threads, f_build=_builder())
+        options = {"num_tuning_cores": CPU.threads, "seed": 0, "builder": builder}
+        started_s = time.perf_counter()
         meta_schedule.tune_tir(_marked(task), TARGET, folder, trials, **options)
         receipt.write_text(json.dumps(time.perf_counter() - started_s))
     return json.loads(receipt.read_text())
@@ -118,10 +123,14 @@ def _builder() -> Callable[..., tvm.runtime.Module]:
     return build
 
 
-def winner(name: str, task: Task) -> tuple[tvm.runtime.Module, list[Buffer]]:
-    """The best cached schedule and its parameters, with the weights packed as it times them."""
+def winner_turn(name: str, task: Task) -> timing.Turn:
+    """The best cached schedule, with the weights packed beforehand, as it times them."""
     records = meta_schedule.database.JSONDatabase(work_dir=str(CACHE / name))
     schedule = meta_schedule.tir_integration.compile_tir(records, _marked(task), TARGET)
     unpack = tvm.s_tir.transform.RemoveWeightLayoutRewriteBlock(skip_tensor_rewrite=True)
     packed = unpack(schedule.mod)
-    return tvm.tirx.build(packed, TARGET), list(packed["main"].params)
+    tensors = [
+        array if array.shape == ex.shape_of(param) else np.resize(array, ex.shape_of(param))
+        for array, param in zip(timing.random_tensors(task), packed["main"].params, strict=True)
+    ]
+    return timing.tvm_turn(tvm.tirx.build(packed, TARGET), tensors)

@@ -28,8 +28,8 @@ import tuner
 from benchmarks.onnx_graphs import CACHE, MODELS, model_file, sample_inputs
 from benchmarks.timing import median_s, verdict
 from space.cpu import detect
-from tuner.model import Model
-from tuner.model.profile import Profile
+from tuner.runtime.model import Model
+from tuner.runtime.profile import Profile
 
 Inputs = dict[str, np.ndarray]
 Run = Callable[[], list[np.ndarray]]
@@ -194,7 +194,7 @@ def measure(path: Path, seconds: int, db: Path, layers: bool, profile: bool) -> 
     error = np.max([np.abs(ours - theirs).max() / np.abs(theirs).max() for ours, theirs in pairs])
     predicted_s = sum(tuned_s.values())
 
-    print(f"{path.stem}, tuned for {seconds} s on {model.threads} threads of {detect().name}")
+    print(f"{path.stem}, tuned for {seconds} s on {model.threads} threads of {detect(1).name}")
     for name, times_s in turns_s.items():
         print(f"  {name:58} {np.median(times_s) * 1e3:13.2f} ms   best {min(times_s) * 1e3:.2f}")
     # On a busy host a quiet spell is rare, and the best turn goes to whoever happens to meet one.

@@ -97,7 +97,7 @@ def timed(
 ) -> Costs:
     spec, costs = TaskSpec.of(task, pool.cpu), {}
     for batch in [tuple(configs)] if together else zip(configs):
-        pool.submit(Job(spec, batch, turns, keep_below_s=0))
+        pool.submit(Job(spec=spec, configs=batch, turns=turns, keep_below_s=0))
     while len(costs) < len(configs):
         for job, outcome in pool.collect(1):
             if outcome.speeds is None:
@@ -109,7 +109,11 @@ def timed(
 
 def replay(variant: str, seed: int, records: dict[ReducedSpace, Costs]) -> np.ndarray:
     """The best so far over the true best, after each trial; the geometric mean over tasks."""
-    model = ranker.Ranker(None) if variant == "no shipped trees" else ranker.Ranker()
+    model = (
+        ranker.Ranker(None).use_trees()
+        if variant == "no shipped trees"
+        else ranker.Ranker().use_trees()
+    )
     winners, searches = Winners(), []
     for number, space in enumerate(records):
         rng, heuristics = random.Random(f"{seed} {number}"), VARIANTS[variant]
@@ -133,7 +137,10 @@ def replay(variant: str, seed: int, records: dict[ReducedSpace, Costs]) -> np.nd
 
 
 def ranking_quality(records: dict[ReducedSpace, Costs]) -> None:
-    for name, model in (("prior", ranker.Ranker(None)), ("shipped ranker", ranker.Ranker())):
+    for name, model in (
+        ("prior", ranker.Ranker(None).use_trees()),
+        ("shipped ranker", ranker.Ranker().use_trees()),
+    ):
         tops = []
         for space, costs in records.items():
             rows = np.array([features.extract(c.nests, CPU, False) for c in space.all], np.float32)

@@ -61,8 +61,10 @@ def against_random() -> None:
     for seed in SEEDS:
         trials = TRIALS * len(tasks)
         with (
-            tuned(tasks, Parts(round_robin), trials=trials, seed=seed) as ours,
-            tuned(tasks, Parts(round_robin), trials=3 * trials, seed=seed, strategy="random") as db,
+            tuned(tasks, Parts(scheduler=round_robin), trials=trials, seed=seed) as ours,
+            tuned(
+                tasks, Parts(scheduler=round_robin), trials=3 * trials, seed=seed, strategy="random"
+            ) as db,
         ):
             ratios.append(mean_speed_up(tasks, ours, db))
     report("model, against random with 3x the trials", ratios)
@@ -73,7 +75,7 @@ def against_round_robin() -> None:
     for seed in SEEDS:
         with (
             tuned(tasks, Parts(), time_s=SCHEDULER_S, seed=seed) as ours,
-            tuned(tasks, Parts(round_robin), time_s=SCHEDULER_S, seed=seed) as baseline,
+            tuned(tasks, Parts(scheduler=round_robin), time_s=SCHEDULER_S, seed=seed) as baseline,
         ):
             ratios.append(speed_up(tasks, ours, baseline))
     report("scheduler, against round robin", ratios)

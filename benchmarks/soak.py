@@ -13,9 +13,9 @@ import psutil
 import tuner
 from benchmarks.stock_cluster import StockCluster, scratch
 from database import Store
-from space.cpu import cores
 from tuner.measure.cluster import ClusterRunner
 from tuner.measure.job import Job
+from tuner.runtime.host import cores
 from tuner.search.loop import Loop
 from tuner.search.settings import Settings
 

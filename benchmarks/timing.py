@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import compileall
 import contextlib
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -18,20 +20,19 @@ import psutil
 import tvm
 
 import tuner
-from database import Store
 from space.analysis import expressions as ex
 from space.cpu import detect
-from space.program import build
+from space.program import Program
 from tasks.task import Task, numpy_dtype
 from tuner.measure.fixture import random_array
-from tuner.measure.probe import Probe
-from tuner.runtime import arrays
-from tuner.runtime.threads import use_threads
-from tuner.search.lookup import find_program
+from tuner.measure.probe import chains_program
+from tuner.model.kernels import kernel_of
+from tuner.runtime import arrays, host
 
-CPU = detect()
+CPU = detect(host.tuning_threads(None))
 TURNS = 5
-_BURST_STEPS = 5_000_000  # 10 ms or more, on any CPU that exists
+_BURST_STEPS = 2_000_000  # 4 ms or more, on any CPU that exists
+_BURSTS = 6  # in each turn, so the peak is the best of 30
 
 Turn = Callable[[], float | list[float]]  # gives the seconds of a kernel, or of each of a model's
 
@@ -50,23 +51,45 @@ def empty_database() -> Iterator[Path]:
         yield Path(folder, "tuning.db")
 
 
+def release_checkout(commit: str = "13bb0aa") -> Path:
+    """The source of an earlier release, from this repository's history."""
+    if not (folder := Path(".cache/releases", commit).absolute()).exists():
+        folder.mkdir(parents=True)
+        archive = subprocess.check_output(["git", "archive", commit])
+        subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+        compileall.compile_dir(folder, quiet=1)
+    return folder
+
+
 def in_turns(turns: Mapping[str, Turn]) -> dict[str, float]:
     """The best turn of each kernel. A model takes the sum over its kernels."""
     rounds = [{name: turn() for name, turn in turns.items()} for _ in range(TURNS)]
     return {name: np.min([timings[name] for timings in rounds], axis=0).sum() for name in turns}
 
 
+def as_kernel(func: tvm.tirx.PrimFunc) -> tuner.Kernel:
+    """Code that is scheduled already, on our runtime."""
+    return kernel_of(Task(func), Program.unscheduled(func), CPU)
+
+
 def peak_turn() -> Turn:
-    """Seconds for one FLOP at the float32 FMA peak: the best of five bursts."""
-    use_threads(CPU.threads)
-    probe = Probe(CPU)
-    return lambda: 1 / probe.peak_flops_per_s(_BURST_STEPS, bursts=5)
+    """Seconds for one FLOP at the float32 FMA peak."""
+    chains = as_kernel(func := chains_program(CPU))
+    values, steps = arrays.empty(ex.shape_of(func.params[0]), "float32"), np.array([_BURST_STEPS])
+
+    def burst_s() -> float:
+        values.fill(-0.5)
+        started_s = time.perf_counter()
+        chains(values, steps)
+        return time.perf_counter() - started_s
+
+    return lambda: min(burst_s() for _ in range(_BURSTS)) / (2 * values.size * _BURST_STEPS)
 
 
-def random_tensors(task: Task) -> list[tvm.runtime.Tensor]:
+def random_tensors(task: Task) -> list[np.ndarray]:
     rng = np.random.default_rng(0)
     types = [(ex.shape_of(p), numpy_dtype(ex.buffer_dtype(p))) for p in task.workload.params]
-    return [arrays.as_tensor(arrays.aligned_copy(random_array(rng, *type_))) for type_ in types]
+    return [arrays.aligned_copy(random_array(rng, *type_)) for type_ in types]
 
 
 def bound_call(task: Task, db: Path) -> Callable[[], None]:
@@ -92,16 +115,18 @@ def model_turn(tasks: Sequence[Task], db: Path) -> Turn:
     return lambda: [count * median_s(call, for_s) for count, call in calls]
 
 
-def tuned_module(task: Task, db: Path) -> tvm.runtime.Module:
-    with Store(db) as store:
-        return build(find_program(store, task).main, CPU)
-
-
-def native_turn(module: tvm.runtime.Module, tensors: Sequence[Any]) -> Turn:
-    """The median call of `main` by TVM's own timer, which leaves Python out."""
-    use_threads(CPU.threads)
+def tvm_turn(module: tvm.runtime.Module, tensors: Sequence[np.ndarray]) -> Turn:
+    """The median call of `main` on TVM's own threads, by its own timer, which leaves Python out."""
+    host.size_tvm_pool(CPU.threads)
     timer = module.time_evaluator("main", tvm.cpu(), number=1, repeat=9, min_repeat_ms=8)
-    return lambda: statistics.median(timer(*tensors).results)
+    given = [tvm.runtime.tensor(array) for array in tensors]
+
+    def turn() -> float:
+        latency_s = statistics.median(timer(*given).results)
+        time.sleep(0.05)  # until its threads have stopped spinning
+        return latency_s
+
+    return turn
 
 
 def against_peak(tasks: Sequence[Task], db: Path) -> tuple[float, float]:
@@ -111,21 +136,24 @@ def against_peak(tasks: Sequence[Task], db: Path) -> tuple[float, float]:
     return flops * best_s["flop"] / best_s["model"], best_s["model"]
 
 
-def tune_command(*arguments: object) -> dict[str, Any]:
-    """The JSON of `tune`, with its seconds from outside and the peak memory of its processes."""
+def tune_command(*arguments: object, checkout: Path | None = None) -> dict[str, Any]:
+    """The JSON of `tune`, with its seconds from outside and the peak memory of its processes.
+
+    With `checkout`, the code is that of another release.
+    """
     started_s, memory_bytes = time.perf_counter(), 0
     command = [sys.executable, "-m", "tuner", *map(str, arguments), "--json"]
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as log:
-        process = psutil.Popen(command, stdout=output, stderr=log)
+        process = psutil.Popen(command, stdout=output, stderr=log, cwd=checkout)
         while True:
             with contextlib.suppress(subprocess.TimeoutExpired, psutil.Error):
-                process.wait(1)
+                process.wait(3)
                 break
             with contextlib.suppress(psutil.Error):
                 family = [process, *process.children(recursive=True)]
-                memory_bytes = max(memory_bytes, sum(p.memory_info().rss for p in family))
+                memory_bytes = max(memory_bytes, sum(p.memory_full_info().pss for p in family))
         command_s = time.perf_counter() - started_s
         output.seek(0), log.seek(0)
-        if process.returncode:
+        if process.returncode not in (0, 1) or not os.fstat(output.fileno()).st_size:
             raise SystemExit(log.read())
         return json.load(output) | {"command_s": command_s, "memory_bytes": memory_bytes}

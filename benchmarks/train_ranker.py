@@ -44,7 +44,7 @@ def collect(tasks: list[Task], store: Store) -> None:
         if known:
             fit(known, DATABASE.with_suffix(".ubj"))
         shipped = DATABASE.with_suffix(".ubj") if known else None
-        parts = Parts(round_robin, ranker.Ranker(shipped), confirms=False)
+        parts = Parts(scheduler=round_robin, ranker=ranker.Ranker(shipped), confirms=False)
         with contextlib.closing(LocalPool()) as pool:
             for strategy, trials in TRIALS.items():
                 settings = Settings(trials=trials * len(batch), strategy=strategy)

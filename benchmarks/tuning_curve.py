@@ -11,8 +11,6 @@ import matplotlib.pyplot as plt
 
 import tuner
 from benchmarks import metaschedule, timing
-from space.analysis import expressions as ex
-from tuner.runtime import arrays
 
 PLOT = Path("docs/tuning-curve.png")
 OUR_S, PEER_S = 60, 600
@@ -32,16 +30,7 @@ def our_curve(tasks: list[tuner.Task], db: Path) -> Curve:
 
 
 def peer_turn(tasks: list[tuner.Task]) -> timing.Turn:
-    turns = []
-    for task in tasks:
-        module, params = metaschedule.winner("resnet50", task)
-        tensors = timing.random_tensors(task)
-        for position, param in enumerate(params):
-            if ex.shape_of(param) != tuple(tensors[position].shape):  # weights that it packed
-                packed = arrays.empty(ex.shape_of(param), ex.buffer_dtype(param))
-                packed.fill(0.5)
-                tensors[position] = arrays.as_tensor(packed)
-        turns.append((task.count, timing.native_turn(module, tensors)))
+    turns = [(task.count, metaschedule.winner_turn("resnet50", task)) for task in tasks]
     return lambda: [count * turn() for count, turn in turns]
 
 

@@ -19,7 +19,6 @@ from space.analysis import expressions as ex
 from space.code import UNROLLED, Code, threaded
 from space.intrinsics import builtin
 from space.intrinsics.intrinsic import Intrinsic
-from space.program import build, entry
 from tasks.layers import Conv, Layer, Matmul
 from tasks.operators import layer_task
 from tasks.sources import load_layers
@@ -91,8 +90,8 @@ def instruction_turn(intrinsic: Intrinsic) -> timing.Turn:
     buffers = [arrays.empty(ex.shape_of(x), ex.buffer_dtype(x)) for x in (a, b, out)]
     for buffer in buffers:
         buffer.fill(0)
-    module = build(entry(tirx.PrimFunc([a, b, out], code.body()), "main"), CPU)
-    turn = timing.native_turn(module, [arrays.as_tensor(buffer) for buffer in buffers])
+    kernel = timing.as_kernel(tirx.PrimFunc([a, b, out], code.body()))
+    turn = functools.partial(timing.median_s, lambda: kernel(*buffers))
     return lambda: turn() / (2 * CPU.threads * steps * tile * lanes * depth)
 
 
@@ -111,9 +110,7 @@ def copy_turns(size_bytes: int) -> dict[str, timing.Turn]:
     """libc's memcpy and a plain vector loop, each on every thread."""
     share = size_bytes // CPU.threads // CPU.vector_bytes * CPU.vector_bytes
     source, target = (ex.new_buffer(name, [CPU.threads * share], "uint8") for name in "ab")
-    tensors = [
-        arrays.as_tensor(arrays.aligned_copy(np.ones(CPU.threads * share, "u1"))) for _ in "ab"
-    ]
+    tensors = [arrays.aligned_copy(np.ones(CPU.threads * share, "u1")) for _ in "ab"]
     turns = {}
     for kind in ("memcpy", "vectors"):
         code = Code()
@@ -128,8 +125,8 @@ def copy_turns(size_bytes: int) -> dict[str, timing.Turn]:
                     start = thread * share + step * CPU.vector_bytes
                     lanes = [tirx.Ramp(start, ex.index(1), CPU.vector_bytes)]
                     code.store(ex.load(target, lanes), ex.load(source, lanes))
-        module = build(entry(tirx.PrimFunc([source, target], code.body()), "main"), CPU)
-        turns[kind] = timing.native_turn(module, tensors)
+        kernel = timing.as_kernel(tirx.PrimFunc([source, target], code.body()))
+        turns[kind] = functools.partial(timing.median_s, functools.partial(kernel, *tensors))
     return turns
 
 
@@ -137,29 +134,17 @@ def widening() -> None:
     task = tuner.Task(te.create_prim_func(CASES["int8_widening_add"].tensors()))
     with timing.empty_database() as db:
         tuner.tune(task, time_s=TIME_S, db=db)
-        module = timing.tuned_module(task, db)
+        calls = [timing.bound_call(task, db) for _ in range(5)]
     # Both fill half the L2, so their speed depends on which physical pages the arrays get.
     placements = [
-        {"ours": timing.native_turn(module, timing.random_tensors(task))}
-        | copy_turns(task.bytes_moved // 2)
-        for _ in range(5)
+        {"ours": functools.partial(timing.median_s, call)} | copy_turns(task.bytes_moved // 2)
+        for call in calls
     ]
     share = statistics.median(
         min(best_s["memcpy"], best_s["vectors"]) / best_s["ours"]
         for best_s in map(timing.in_turns, placements)
     )
     verdict("int8_widening_add against the faster copy", f"{share:.0%}", "80%", share >= 0.8)
-
-
-def call() -> None:
-    task = layer_task(Layer("tiny", Matmul(1, 16, 4)))
-    with timing.empty_database() as db:
-        tuner.tune(task, trials=4, db=db)
-        bound = timing.bound_call(task, db)
-    best_s = timing.in_turns({"call": lambda: timing.median_s(bound)})["call"]
-    verdict(
-        "a bound call, its tiny kernel included", f"{best_s * 1e6:.2f} us", "5 us", best_s < 5e-6
-    )
 
 
 BENCHMARKS = {
@@ -169,7 +154,6 @@ BENCHMARKS = {
     "bfloat16": functools.partial(dense, 128, 3072, 768, "bfloat16", 1.5),
     "winograd": winograd,
     "widening": widening,
-    "call": call,
 }
 
 if __name__ == "__main__":

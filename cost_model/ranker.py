@@ -8,11 +8,14 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
-import xgboost
 
 from cost_model.features import VERSION, Features
+
+if TYPE_CHECKING:  # Its import can take as long as twenty trials, so it waits for `use_trees`.
+    import xgboost
 
 SHIPPED = Path(__file__).with_name("shipped.ubj")
 # A score is a log-odds of winning. This makes a 10% lower estimate win seven times in ten.
@@ -37,11 +40,20 @@ Group = tuple[np.ndarray, np.ndarray]  # one task's features, and their costs
 
 
 class Ranker:
+    """It ranks by the prior alone until `use_trees` is called."""
+
     def __init__(self, shipped: Path | None = SHIPPED) -> None:
-        self._shipped = None if shipped is None else load(shipped)
+        self._shipped_path, self.has_trees = shipped, False
+        self._shipped: xgboost.Booster | None = None
         self._own: xgboost.Booster | None = None
         self._records: dict[Hashable, list[tuple[Features, float]]] = {}
         self._count = self._trained_on = 0
+
+    def use_trees(self) -> Ranker:
+        if not self.has_trees and self._shipped_path is not None:
+            self._shipped = load(self._shipped_path)
+        self.has_trees = True
+        return self
 
     def add(self, task: Hashable, features: Features, cost: float) -> None:
         """Costs are compared within one task only, so any unit will do."""
@@ -50,6 +62,8 @@ class Ranker:
 
     def refresh(self) -> int:
         """Retrain if the records have grown by a fifth. Returns which training is current."""
+        if not self.has_trees:
+            return -1
         if self._count >= max(self._trained_on + 6, self._trained_on * 1.2):
             self._retrain()
         return self._trained_on
@@ -83,6 +97,8 @@ def prior_score(features: np.ndarray) -> np.ndarray:
 
 def train(groups: Sequence[Group], margins: np.ndarray, rounds: int) -> xgboost.Booster:
     """Trees that correct `margins` towards each group's order."""
+    import xgboost
+
     # Grades 2% apart, so that the trees do not learn the order within the noise.
     grades = [
         np.maximum(0, 100 - np.round(50 * np.log(costs / costs.min()))) for _, costs in groups
@@ -100,6 +116,8 @@ def train(groups: Sequence[Group], margins: np.ndarray, rounds: int) -> xgboost.
 
 
 def load(path: Path) -> xgboost.Booster:
+    import xgboost
+
     booster = xgboost.Booster({"nthread": 1}, model_file=path)
     if (version := booster.attr("feature_version")) != str(VERSION):
         raise ValueError(

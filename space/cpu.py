@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
-import math
-import os
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -17,6 +16,11 @@ _SYSFS = Path("/sys/devices/system/cpu")
 _USUAL_CACHE_BYTES = {1: 32 << 10, 2: 512 << 10, 3: 8 << 20}
 # These split a full-width vector between their two units. Other cores do two in a cycle.
 _HALF_WIDTH = {"znver1", "znver4", "cannonlake", "icelake-client", "tigerlake", "rocketlake"}
+# The features that LLVM generates instructions for. The rest are for systems code or are hints.
+_INSTRUCTION_SETS = (
+    *("avx", "sse", "ssse", "fma", "f16c", "bmi", "lzcnt", "popcnt", "movbe", "gfni"),
+    *("neon", "dotprod", "i8mm", "sve", "bf16", "fullfp16"),
+)
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,7 @@ class Cpu:
     l2_bytes: int = _USUAL_CACHE_BYTES[2]
     l3_bytes: int = _USUAL_CACHE_BYTES[3]
     hidden: tuple[str, ...] = ()  # features of the model that this machine does not offer
+    added: tuple[str, ...] = ()  # and those that it offers beyond the model's
 
     @classmethod
     def named(cls, name: str, triple: str = "x86_64-linux-gnu", threads: int = 1) -> Cpu:
@@ -53,52 +58,66 @@ class Cpu:
         """How many full-width FMAs a core starts in a cycle."""
         return 1 if self.name in _HALF_WIDTH else 2
 
-    def target(self) -> tvm.target.Target:
-        # The sketches unroll what should be. Level 3 unrolls more, and only takes longer.
-        options = {"kind": "llvm", "mcpu": self.name, "mtriple": self.triple, "opt-level": 2}
-        hidden = {"mattr": [f"-{feature}" for feature in self.hidden]} if self.hidden else {}
-        return tvm.target.Target({**options, **hidden, "num-cores": self.threads})
+    @property
+    def architecture(self) -> str:
+        return self.triple.partition("-")[0]
+
+    @property
+    def instruction_sets(self) -> set[str]:
+        return _instruction_sets(self.features)
+
+    def lacks(self, features: Iterable[str]) -> list[str]:
+        """Those of `features` that compiled code may use, and that this CPU does not have."""
+        return sorted(_instruction_sets(features) - self.features)
+
+    def runs_code_for(self, other: Cpu) -> bool:
+        return self.architecture == other.architecture and not self.lacks(other.features)
+
+    def target(self, opt_level: int = 2) -> tvm.target.Target:
+        """The sketches unroll what should be. Level 3 unrolls more, and only takes longer."""
+        options = {"kind": "llvm", "mcpu": self.name, "mtriple": self.triple}
+        changes = [*(f"-{name}" for name in self.hidden), *(f"+{name}" for name in self.added)]
+        own = {"opt-level": opt_level, "num-cores": self.threads}
+        return tvm.target.Target(options | own | ({"mattr": changes} if changes else {}))
 
     def machine_key(self, cache: str) -> str:
         """The name under which timings on this CPU are stored."""
         digest = hashlib.sha256(",".join(sorted(self.features)).encode()).hexdigest()
         return f"{self.name}-{digest[:8]}/{self.threads}t/{cache}"
 
-
-def detect(threads: int | None = None) -> Cpu:
-    """This machine's CPU, by default with every physical core that the process may use."""
-    return replace(_host(), threads=threads or len(cores()))
-
-
-def cores() -> list[int]:
-    """One logical CPU for each physical core within the affinity mask and the cgroup's quota."""
-    by_core: dict[str, int] = {}
-    for cpu in sorted(os.sched_getaffinity(0)):
-        siblings = _read(_SYSFS / f"cpu{cpu}/topology/thread_siblings_list")
-        by_core.setdefault(siblings or str(cpu), cpu)
-    return list(by_core.values())[: _quota_cores()]
+    def machine_keys(self, cache: str) -> list[str]:
+        """That name, and then release 0.1's, which knew only the features of the model."""
+        as_model = replace(self, features=self.features - set(self.added))
+        return list(dict.fromkeys(cpu.machine_key(cache) for cpu in (self, as_model)))
 
 
-def _quota_cores() -> int | None:
-    root = Path("/sys/fs/cgroup")
-    version_1 = [_read(root / f"cpu/cpu.cfs_{name}_us") for name in ("quota", "period")]
-    quota, period = _read(root / "cpu.max").split() or version_1
-    return math.ceil(int(quota) / int(period)) if quota.isdigit() else None
+def detect(threads: int) -> Cpu:
+    """This machine's CPU, for kernels on that many threads."""
+    return replace(_host(), threads=threads)
 
 
 @functools.cache
 def _host() -> Cpu:
     name, triple = str(codegen.llvm_get_system_cpu()), str(codegen.llvm_get_system_triple())
     probed = tvm.get_global_func("tvm.codegen.llvm.GetHostCPUFeatures")()
-    offered = {str(feature): bool(present) for feature, present in probed.items()}
+    return _described(name, triple, {str(feature): bool(has) for feature, has in probed.items()})
+
+
+def _described(name: str, triple: str, offered: Mapping[str, bool]) -> Cpu:
+    """A virtual machine may hide features of its model, or pose as an older or unknown one."""
     model = _model_features(name, triple)
     hidden = tuple(sorted(feature for feature in model if offered.get(feature) is False))
-    features = model - set(hidden)
+    added = tuple(sorted(_instruction_sets(filter(offered.get, offered)) - model))
+    features = (model - set(hidden)) | set(added)
     caches = dict(_USUAL_CACHE_BYTES)
     for cache in _SYSFS.glob("cpu0/cache/index*"):
         if _read(cache / "type") != "Instruction" and (size := _read(cache / "size")):
             caches[int(_read(cache / "level"))] = int(size.removesuffix("K")) << 10
-    return Cpu(name, triple, features, 1, caches[1], caches[2], caches[3], hidden)
+    return Cpu(name, triple, features, 1, caches[1], caches[2], caches[3], hidden, added)
+
+
+def _instruction_sets(features: Iterable[str]) -> set[str]:
+    return {name for name in features if name.startswith(_INSTRUCTION_SETS) and "-" not in name}
 
 
 def _model_features(name: str, triple: str) -> frozenset[str]:

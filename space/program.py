@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import tvm
-from tvm import s_tir, tirx
+import tvm_ffi
+from tvm import tirx
 
 from space.analysis import expressions as ex
-from space.cpu import Cpu
+from space.analysis.workload import Workload
 
 _FORMAT = 1
-# LLVM does the work of these passes anyway, and they are a third of TVM's time.
-_REDUNDANT_PASSES = ["s_tir.HoistIfThenElse", "s_tir.RenormalizeSplitPattern", "tirx.RemoveNoOp"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +37,27 @@ class Program:
         """The shape and dtype of each packed buffer."""
         buffers = list(self.main.params)[len(self.arguments) :]
         return [(ex.shape_of(buffer), ex.buffer_dtype(buffer)) for buffer in buffers]
+
+    def check_signature(self, workload: Workload) -> None:
+        """Raise ValueError unless it takes this workload's tensors, and so can be run on them."""
+
+        def types(buffers: Iterable[ex.Buffer]) -> list[tuple[str, list[int | None]]]:
+            return [
+                (ex.buffer_dtype(b), [getattr(n, "value", None) for n in b.ty.shape])
+                for b in buffers
+            ]
+
+        params, packed = types(workload.func.params), types(self.main.params)[len(self.arguments) :]
+        for func, positions in ((self.main, self.arguments), (self.pack, self.pack_arguments)):
+            own = [params[i] if 0 <= i < len(params) else None for i in positions]
+            if func is not None and types(func.params) != own + packed:
+                raise ValueError("its program takes other tensors than the workload does")
+
+    def is_same_as(self, other: Program) -> bool:
+        return bool(
+            (self.arguments, self.pack_arguments) == (other.arguments, other.pack_arguments)
+            and tvm_ffi.structural_equal([self.main, self.pack], [other.main, other.pack], True)
+        )
 
     def module(self) -> tvm.IRModule:
         pack = {} if self.pack is None else {"pack": self.pack}
@@ -69,24 +90,3 @@ class Program:
 def entry(func: tirx.PrimFunc, name: str) -> tirx.PrimFunc:
     """`func` as an exported function whose arguments do not overlap."""
     return func.with_attr({"global_symbol": name, "tirx.noalias": True})
-
-
-def build(
-    code: tirx.PrimFunc | tvm.IRModule, cpu: Cpu, checks_arguments: bool = True
-) -> tvm.runtime.Module:
-    """Compile scheduled code. Plain `tvm.tirx.build` gives the same results, more slowly.
-
-    The checks of shapes and types sit in a wrapper that is as costly to compile as a small kernel.
-    """
-    config = {
-        "tirx.disable_assert": not checks_arguments,
-        "tirx.disable_cse_tir": True,
-        "tirx.disable_storage_rewrite": True,  # it would move the register tile to the heap
-    }
-    skipped = list(_REDUNDANT_PASSES)
-    functions = list(code.functions.values()) if isinstance(code, tvm.IRModule) else code
-    if not ex.find(functions, s_tir.SBlock):
-        # Sketches size their own buffers, and this pass mistakes a vector index for an extent.
-        skipped.append("s_tir.CompactBufferAllocation")
-    with tvm.transform.PassContext(config=config, disabled_pass=skipped):
-        return tirx.build(code, cpu.target())

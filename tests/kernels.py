@@ -5,14 +5,13 @@ import random
 import numpy as np
 from tvm import te
 
-from space import knobs
+from space import codegen, knobs
 from space.analysis import expressions as ex
 from space.cpu import detect
-from space.program import build
 from space.space import Space
 from tasks.task import Task
+from tuner.model.kernels import kernel_of
 from tuner.runtime import arrays
-from tuner.runtime.kernel import Kernel
 
 
 def space_of(task, cpu=None, exact=False):
@@ -45,12 +44,14 @@ def run(space, candidate, *inputs):
     task = Task(workload.func, constants=workload.constants)
     params = [workload.params[position] for position in task.outputs]
     outputs = [junk(ex.shape_of(param), ex.buffer_dtype(param)) for param in params]
-    Kernel.of(task, candidate.program(), space.cpu)(*inputs, *outputs)
+    kernel_of(task, candidate.program(), space.cpu)(*inputs, *outputs)
     return outputs
 
 
 def assembly(space, candidate):
-    return build(candidate.program().main, space.cpu).inspect_source("asm")
+    return codegen.llvm_module(candidate.program().main, "main", space.cpu.target()).inspect_source(
+        "asm"
+    )
 
 
 def matmul(rows, columns, depth, dtypes=("float32", "float32"), total="float32"):

@@ -18,10 +18,13 @@ if TYPE_CHECKING:
     from tasks.sources import load_tasks
     from tasks.task import Task
     from tuner.api.records import Database, Record
-    from tuner.api.tuning import compile, load, tune
+    from tuner.api.tuning import tune
     from tuner.errors import InputError
-    from tuner.model import ApplyDatabase, compile_model
+    from tuner.model.apply import ApplyDatabase
+    from tuner.model.compiler import compile_model
+    from tuner.model.kernels import compile
     from tuner.runtime.kernel import Kernel
+    from tuner.runtime.loading import load
 
 __all__ = [
     "ApplyDatabase",
@@ -43,8 +46,11 @@ _HOMES = {
     "tuner.errors": ("InputError",),
     "tasks.sources": ("load_tasks",),
     "tasks.task": ("Task",),
-    "tuner.api.tuning": ("compile", "load", "tune"),
-    "tuner.model": ("ApplyDatabase", "compile_model"),
+    "tuner.api.tuning": ("tune",),
+    "tuner.model.apply": ("ApplyDatabase",),
+    "tuner.model.compiler": ("compile_model",),
+    "tuner.model.kernels": ("compile",),
+    "tuner.runtime.loading": ("load",),
     "tuner.api.records": ("Database", "Record"),
     "tuner.runtime.kernel": ("Kernel",),
 }
@@ -55,7 +61,8 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module("tuner.experimental")
     for module, names in _HOMES.items():
         if name in names:
-            _refuse_shadows()
+            if not module.startswith(("tuner.errors", "tuner.runtime")):  # these need no sibling
+                _refuse_shadows()
             globals()[name] = getattr(importlib.import_module(module), name)
             return globals()[name]
     raise AttributeError(f"module 'tuner' has no attribute {name!r}")

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+import tvm
 import tvm_ffi
 from tvm import tirx
 
@@ -80,6 +82,17 @@ class Workload:
     def bytes_moved(self) -> int:
         """The size of all arguments: the least that a call reads and writes."""
         return sum(map(buffer_bytes, self.params))
+
+    @functools.cached_property
+    def tensor_bytes(self) -> int:
+        """That, and the size of the tensors between its stages."""
+        with contextlib.suppress(TypeError):  # an extent of those may be known only at run time
+            return self.bytes_moved + sum(map(buffer_bytes, stages.statements(self.sized)[1]))
+        return self.bytes_moved
+
+    @functools.cached_property
+    def func_json(self) -> str:
+        return str(tvm.ir.save_json(self.func))
 
     @functools.cached_property
     def flops(self) -> int:

@@ -35,7 +35,7 @@ def test_the_prior_knows_idle_cores_and_cold_weights():
 
 
 def test_records_correct_the_ranking():
-    rng, model = random.Random(0), ranker.Ranker()
+    rng, model = random.Random(0), ranker.Ranker().use_trees()
     drawn = [SPACE.decide(knobs.at_random(rng)) for _ in range(400)]
     found = [features.extract(candidate.nests, CPU, False) for candidate in drawn]
     # A machine unlike any that the shipped trees have seen: it hates wide tiles.
@@ -58,4 +58,4 @@ def test_the_shipped_trees_fit_these_features_and_refuse_others(tmp_path):
     booster.set_attr(feature_version="0")
     booster.save_model(tmp_path / "old.ubj")
     with pytest.raises(ValueError, match=r"features of version 0.*make ranker"):
-        ranker.Ranker(tmp_path / "old.ubj")
+        ranker.Ranker(tmp_path / "old.ubj").use_trees()

@@ -23,7 +23,7 @@ from tuner.measure.fixture import random_array
 from tuner.runtime import arrays
 
 CPUS = [detect(2)]
-if platform.machine() == "x86_64" and "avx2" in detect().features:
+if platform.machine() == "x86_64" and "avx2" in detect(1).features:
     CPUS.append(Cpu.named("haswell", threads=2))
 
 sizes = st.sampled_from([1, 2, 3, 7, 16, 17, 35, 64, 67])
@@ -64,10 +64,9 @@ norms = st.builds(RowNorm, st.sampled_from(["softmax", "layer_norm"]), sizes, si
 
 def unscheduled_answer(task, inputs):
     out = task.func.params[-1]
-    answer = arrays.empty([int(n) for n in out.ty.shape], str(out.ty.dtype.dtype))
-    tensors = [arrays.as_tensor(arrays.aligned_copy(array)) for array in inputs]
-    tvm.tirx.build(task.func, "llvm")["main"](*tensors, arrays.as_tensor(answer))
-    return answer
+    answer = tvm.runtime.empty([int(n) for n in out.ty.shape], str(out.ty.dtype.dtype))
+    tvm.tirx.build(task.func, "llvm")["main"](*map(tvm.runtime.tensor, inputs), answer)
+    return answer.numpy()
 
 
 @settings(max_examples=50, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))

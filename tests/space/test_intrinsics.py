@@ -48,7 +48,7 @@ def test_a_built_in_instruction_is_emitted_and_exact(cpu, name, dtypes, mnemonic
     candidate = with_knobs(space, sketch="contraction", lanes="natural", instruction=name)
     assert assembly(space, candidate).count(f"\t{mnemonic}") >= 4
     needs = next(i.features for i in builtin.for_cpu(cpu) if i.name == name)
-    if needs <= detect().features:
+    if needs <= detect(1).features:
         rng = np.random.default_rng(0)
         a, w = extreme(rng, (13, 51), dtypes[0]), extreme(rng, (51, 37), dtypes[1])
         np.testing.assert_array_equal(run(space, candidate, a, w)[0], a.astype(int) @ w.astype(int))
@@ -69,7 +69,7 @@ def test_a_padded_and_computed_operand_reaches_the_bfloat16_instruction(dtype):
     space = space_of(te.create_prim_func([x, w, te.compute((20, 32), element)]), cpu)
     candidate = with_knobs(space, sketch="contraction", lanes="natural", instruction="avx512bf16")
     assert "vdpbf16ps" in assembly(space, candidate)
-    if "avx512bf16" in detect().features:
+    if "avx512bf16" in detect(1).features:
         rng = np.random.default_rng(0)
         data, weights = extreme(rng, (20, 64), "bfloat16"), extreme(rng, (3, 64, 32), "bfloat16")
         rows = np.pad(data.astype(int), [(2, 0), (0, 0)])

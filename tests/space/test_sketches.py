@@ -17,7 +17,7 @@ from tasks.operators import layer_task
 from tasks.task import Task
 from tests.cases import CASES
 from tests.kernels import assembly, elementwise, matmul, run, space_of, with_knobs
-from tuner.measure.fixture import INEXACT_ERROR
+from tuner.measure.tolerance import INEXACT_ERROR
 
 ARM = "aarch64-linux-gnu"
 

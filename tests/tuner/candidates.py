@@ -91,7 +91,6 @@ def diarist(path, size, candidates):
                 doing,
                 number,
                 cpus,
-                tvm.runtime.num_threads(),
                 file=diary,
             )
         time.sleep(0.003)
@@ -118,7 +117,6 @@ class Note(NamedTuple):
     doing: str
     number: int
     cpus: frozenset
-    threads: int
 
 
 def read_diary(path):
@@ -129,9 +127,8 @@ def read_diary(path):
             doing,
             int(number),
             frozenset(map(int, cpus.split("+"))),
-            int(threads),
         )
-        for at_s, pid, doing, number, cpus, threads in map(str.split, path.read_text().splitlines())
+        for at_s, pid, doing, number, cpus in map(str.split, path.read_text().splitlines())
     ]
 
 

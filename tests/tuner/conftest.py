@@ -3,19 +3,25 @@ import pytest
 import tuner
 from space.program import Program
 from tests.tasks.graph import networks
-from tuner.search import lookup
+from tuner.search.serving import Programs
 
 
 @pytest.fixture
-def build(tmp_path, monkeypatch):
-    """Compiles an ONNX graph from its text, on unscheduled kernels."""
+def unscheduled(monkeypatch):
+    """Kernels without a record stay unscheduled, which needs no workers."""
 
-    def unscheduled(tasks, *_):
-        return [Program.unscheduled(task.func) for task in tasks]
+    def first_picks(self, tasks):
+        return {task.key: Program.unscheduled(task.func) for task in tasks}
+
+    monkeypatch.setattr(Programs, "first_picks", first_picks)
+
+
+@pytest.fixture
+def build(tmp_path, unscheduled):
+    """Compiles an ONNX graph from its text, on unscheduled kernels."""
 
     def build(text, shapes=None):
         path = networks.save(tmp_path, text)
         return tuner.compile_model(path, tmp_path / "absent.db", shapes), path
 
-    monkeypatch.setattr(lookup, "default_programs", unscheduled)
     return build

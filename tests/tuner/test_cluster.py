@@ -15,13 +15,14 @@ import pytest
 
 import tuner
 from benchmarks.stock_cluster import StockCluster
-from space.cpu import Cpu, cores, detect
+from space.cpu import Cpu, detect
 from space.knobs import Config
 from space.space import Space
 from tests.tuner import candidates
 from tests.tuner.processes import Forked, collect_all, command, is_dead, wait_until
 from tuner.errors import RunnerError
 from tuner.measure.job import Job, Status, TaskSpec
+from tuner.runtime.host import cores
 
 distributed = pytest.importorskip("distributed", reason="needs the `dask` extra")
 
@@ -65,13 +66,13 @@ def children(cluster):
     running = []
     for child in (child for family in found for child in family):
         with contextlib.suppress(psutil.Error):
-            running += [child] * ("tuner.measure.worker" in child.cmdline())
+            running += [child] * ("tuner.measure.fork_server" in child.cmdline())
     return running
 
 
 def jobs_of(task, cpu):
     spec, space = TaskSpec.of(task, cpu), Space(task.workload, cpu, extensions=task.extensions)
-    return [Job(spec, (candidate.config,)) for candidate in space.candidates()]
+    return [Job(spec=spec, configs=(candidate.config,)) for candidate in space.candidates()]
 
 
 def run_jobs(runner, jobs):
@@ -115,7 +116,7 @@ def test_runs_on_the_same_cores_take_turns_and_others_do_not(client, tmp_path):
     """One run has the worker on both cores, and another has the two pinned ones."""
     diary = tmp_path / "diary"
     with (
-        contextlib.closing(ClusterRunner(client, cpu=f"{detect().name}/2t")) as wide,
+        contextlib.closing(ClusterRunner(client, cpu=f"{detect(1).name}/2t")) as wide,
         contextlib.closing(ClusterRunner(client, cpu=kind_of(detect(1)))) as narrow,
     ):
         both = [(wide, 71, 6), (narrow, 72, 24)]
@@ -204,7 +205,7 @@ def test_a_call_that_dask_repeats_loses_and_doubles_nothing(client, monkeypatch,
             again()
 
     monkeypatch.setattr(Link, "call", call_twice)
-    runner = ClusterRunner(client, cpu=f"{detect().name}/2t")
+    runner = ClusterRunner(client, cpu=f"{detect(1).name}/2t")
     jobs = jobs_of(candidates.diarist(diary, 73, 6), runner.cpu)
     done = run_and_close(runner, jobs)
     assert sorted(jobs.index(job) for job, _ in done) == list(range(len(jobs)))

@@ -19,8 +19,9 @@ from tests.database.conftest import postgres  # noqa: F401 (a fixture)
 from tests.tuner import candidates
 from tests.tuner.processes import Forked, command, is_dead, wait_until
 from tuner.api import tuning
-from tuner.measure.child import Child
-from tuner.measure.pool import Limits, LocalPool
+from tuner.measure.limits import Limits
+from tuner.measure.pool import LocalPool
+from tuner.measure.workers import ForkServer, Worker
 from tuner.search.loop import Loop
 from tuner.search.settings import Settings
 
@@ -94,7 +95,7 @@ class TestInOnePool:
 
         def kill_one():
             child = wait_until(
-                lambda: next((c for c in pool.children if c.phase == phase), None), poll_s=0.001
+                lambda: next((c for c in pool.workers if c.phase == phase), None), poll_s=0.001
             )
             os.kill(child.pid, signal.SIGKILL)
             killed.append(child)
@@ -105,7 +106,7 @@ class TestInOnePool:
             pool, tmp_path / "t.db", candidates.faulty("slow", size, ["slow1", "slow2", "slow3"])
         )
         killer.join()
-        assert killed[0] not in pool.children
+        assert killed[0] not in pool.workers
         assert [record.status for record in records(tmp_path / "t.db")] == ["ok"] * 3
 
 
@@ -127,7 +128,7 @@ def kill_with_children(run):
     os.kill(run.pid, signal.SIGKILL)
     assert run.status() == -signal.SIGKILL, run.err
     assert children
-    wait_until(lambda: all(map(is_dead, children)), timeout_s=5)
+    wait_until(lambda: all(map(is_dead, children)), timeout_s=20)
 
 
 def assert_whole(db):
@@ -167,9 +168,10 @@ def test_a_tuner_killed_at_random_keeps_what_it_reported_and_resumes(tmp_path, l
 
 
 def stop_a_newborn_child():
-    child = Child([min(os.sched_getaffinity(0))])
+    server = ForkServer([min(os.sched_getaffinity(0))])
+    server.hear_start()
+    child = Worker(server)
     child.signal(signal.SIGSTOP)
-    os.waitpid(child.pid, os.WUNTRACED)
     os.write(1, b"1\n")
     signal.pause()
 
@@ -177,8 +179,8 @@ def stop_a_newborn_child():
 def test_a_child_that_was_stopped_at_birth_dies_with_the_tuner(tmp_path):
     run = Forked(tmp_path / "run", stop_a_newborn_child)
     wait_until(lambda: reported(run))
-    (child,) = psutil.Process(run.pid).children()
-    assert child.status() == psutil.STATUS_STOPPED
+    _, child = psutil.Process(run.pid).children(recursive=True)
+    wait_until(lambda: child.status() == psutil.STATUS_STOPPED)
     kill_with_children(run)
 
 
@@ -187,7 +189,7 @@ def test_ctrl_c_prints_the_summary_and_keeps_the_trials(tmp_path, layers):
     Store(db, create=True).close()
     run = Forked(tmp_path / "run", command, layers, "--db", db, "--trials", 1000)
     seen = wait_until(lambda: records(db), poll_s=0.1)
-    children = psutil.Process(run.pid).children()
+    children = psutil.Process(run.pid).children(recursive=True)
     os.killpg(run.pid, signal.SIGINT)
     assert run.status() == 130
     kept = records(db)

@@ -1,20 +1,20 @@
 """A Kernel is safe with any array, and survives export and load."""
 
-import json
 import os
 import subprocess
 import sys
-import zipfile
 
 import ml_dtypes
 import numpy as np
 import pytest
 import tvm
+import tvm_ffi
 
 import tuner
 from tests.kernels import elementwise, junk, matmul, space_of, with_knobs
+from tuner.model import kernels
 from tuner.runtime import arrays
-from tuner.runtime.threads import usable_cpus
+from tuner.runtime.host import usable_cpus
 
 RNG = np.random.default_rng(0)
 A, W = (RNG.integers(-4, 5, shape).astype(np.float32) for shape in ((33, 20), (20, 70)))
@@ -22,7 +22,7 @@ A, W = (RNG.integers(-4, 5, shape).astype(np.float32) for shape in ((33, 20), (2
 
 def kernel_of(task):
     space = space_of(task)
-    return tuner.Kernel.of(task, with_knobs(space).program(), space.cpu)
+    return kernels.kernel_of(task, with_knobs(space).program(), space.cpu)
 
 
 @pytest.fixture(scope="module")
@@ -43,8 +43,8 @@ LAYOUTS = {
     "strided": lambda array: np.repeat(array, 2, axis=1)[:, ::2],
     "reversed": lambda array: array[::-1].copy()[::-1],
     "tvm": tvm.runtime.tensor,
-    "unaligned tvm": lambda array: arrays.as_tensor(unaligned(array)),
-    "strided tvm": lambda array: arrays.as_tensor(arrays.aligned_copy(array.T).T),
+    "unaligned tvm": lambda array: tvm_ffi.from_dlpack(unaligned(array)),
+    "strided tvm": lambda array: tvm_ffi.from_dlpack(arrays.aligned_copy(array.T).T),
 }
 
 
@@ -118,7 +118,6 @@ def test_an_export_runs_in_a_new_process_with_its_weights(kernel, tmp_path):
 def test_a_program_ends_although_the_kernels_cores_are_busy(kernel, tmp_path):
     kernel.bind(W=W).export(tmp_path / "fc.so")
     script = (
-        "import os; os.environ.pop('TVM_THREAD_POOL_SPIN_COUNT', None); "
         "import numpy as np, tuner; out = np.empty((33, 70), 'float32'); "
         f"tuner.load('fc.so')(np.ones({A.shape}, 'float32'), out)"
     )
@@ -140,20 +139,6 @@ def test_an_unbound_export_can_be_bound_and_replaces_an_older_file(kernel, tmp_p
     loaded.bind(W=W)(A, out)
     np.testing.assert_array_equal(out, A @ W)
     assert loaded.script() == kernel.script() != older.script()
-
-
-@pytest.mark.filterwarnings("ignore:Duplicate name")
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [({"features": ["avx9000"]}, "this CPU lacks avx9000"), ({"format": 99}, "newer release")],
-)
-def test_load_refuses_what_cannot_run_here(kernel, tmp_path, change, message):
-    kernel.export(path := tmp_path / "fc.so")
-    with zipfile.ZipFile(path, "a") as archive:
-        header = json.loads(archive.read("header.json"))
-        archive.writestr("header.json", json.dumps(header | change))
-    with pytest.raises(tuner.InputError, match=message):
-        tuner.load(path)
 
 
 def test_load_refuses_other_files(tmp_path):

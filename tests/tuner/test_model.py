@@ -10,9 +10,7 @@ from hypothesis import strategies as st
 
 from tests.tasks.graph import networks
 from tuner.errors import InputError
-from tuner.model.memory import new_block
-from tuner.model.plan import Extent, place
-from tuner.runtime.arrays import is_usable
+from tuner.model.plan import ARENA, Region, place
 
 IMAGE = "float[1,4,6,6] x, float[4,4,3,3] w, float[4,4,1,1] w_point"
 # What lies between two convolutions: from `a` to `b`.
@@ -134,7 +132,7 @@ def test_the_profile_names_each_layer_after_its_node(build):
 
 @given(st.lists(st.tuples(st.integers(1, 9), st.integers(0, 9), st.integers(0, 4)), max_size=12))
 def test_tensors_that_are_alive_together_never_overlap(tensors):
-    extents = [Extent("arena", size, first, first + life) for size, first, life in tensors]
+    extents = [Region(ARENA, size, first, first + life) for size, first, life in tensors]
     arena_bytes = place(extents)
     for step in range(14):
         alive = [extent for extent in extents if extent.first <= step <= extent.last]
@@ -143,13 +141,5 @@ def test_tensors_that_are_alive_together_never_overlap(tensors):
         assert all(byte < arena_bytes for byte in taken)
 
 
-@pytest.mark.parametrize("size_bytes", [64, 300_000, 5_000_000])
-def test_a_block_is_whole_aligned_and_writable(size_bytes):
-    block = new_block(size_bytes)
-    block.fill(1)
-    assert is_usable(block)
-    assert block.sum() == size_bytes
-
-
 def test_a_chain_needs_room_for_two_tensors():
-    assert place([Extent("arena", 64, step, step + 1) for step in range(10)]) == 128
+    assert place([Region(ARENA, 64, step, step + 1) for step in range(10)]) == 128

@@ -1,42 +1,39 @@
-"""The Python front door: `tune`, `compile` and `load`."""
+"""`tuner.tune`, and the run that it shares with the `tune` command.
+
+This module imports no TVM, so that the workers can start importing theirs first.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import gc
 import logging
-import math
-import numbers
 import os
 import signal
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-import psutil
-import tvm
-
-from database import Store
-from space.analysis import stages
-from space.analysis.workload import buffer_bytes
-from space.cpu import detect
-from tasks.sources import load_tasks
-from tasks.task import Task, as_task, merge
 from tuner.errors import InputError
 from tuner.measure.job import Runner
+from tuner.measure.limits import check_size
 from tuner.measure.pool import LocalPool
-from tuner.runtime import library
-from tuner.runtime.kernel import Kernel
-from tuner.search import lookup
-from tuner.search.result import Result
-from tuner.search.settings import Settings
+from tuner.runtime import host
+from tuner.search.result import PHASES, Result
+from tuner.search.settings import LATE_S, Settings
 
 if TYPE_CHECKING:
+    from tasks.task import Task
     from tuner.search.loop import Loop
 
 log = logging.getLogger("tuner")
 
 Location = str | os.PathLike[str]
+
+
+class _OutOfTime(BaseException):
+    """No `except Exception` in a reader or in a user's file is to swallow it."""
 
 
 def tune(
@@ -59,7 +56,9 @@ def tune(
     `Client` of a Dask cluster, and `cpu` picks one kind of its workers.
     """
     source = os.fspath(work) if isinstance(work, str | os.PathLike) else "Python"
-    settings = Settings(time_s, trials, seed, strategy, exact, source)
+    settings = Settings(
+        time_s=time_s, trials=trials, seed=seed, strategy=strategy, exact=exact, source=source
+    )
     result = run(lambda: tasks_of(work), settings, db, threads, scheduler, cpu)
     if result.ended_by == "interrupt":
         raise KeyboardInterrupt
@@ -76,35 +75,53 @@ def run(
     on_change: Callable[[Loop], None] = lambda loop: None,
 ) -> Result:
     """One run, for the API and the command alike. Ctrl-C ends it with the result so far."""
-    with contextlib.closing(_runner(threads, scheduler, cpu)) as runner:
-        tasks = merge(load())  # while the workers start
-        if not tasks:
-            raise InputError("there is nothing to tune; give at least one task.")
-        for task in tasks:
-            _check_size(task)
-        from tuner.search.loop import Loop  # imports XGBoost, also while the workers start
+    host.checked_threads(threads)
+    if scheduler is None and cpu is not None:
+        raise InputError(
+            f"cpu is {cpu!r}, which picks among a cluster's workers; give a scheduler too."
+        )
+    with contextlib.ExitStack() as stack:
 
-        with Store(db, create=True) as store:
-            loop = Loop(tasks, settings, store, runner, on_change)
-            with _interrupting(loop), _young_garbage_only():
-                result = loop.run()
+        def closing(runner: Runner) -> Runner:
+            return stack.enter_context(contextlib.closing(runner))
+
+        local = None if scheduler is not None else closing(LocalPool(threads))
+        with _no_collections():  # while the workers start
+            import database
+            from tasks.task import merge
+            from tuner.search.loop import Loop
+
+        doing = "opening the database"
+        try:
+            with _time_limit(settings):
+                database.check_writable(db)
+                doing = "meeting the cluster's workers"
+                runner = local or closing(_cluster(scheduler, threads, cpu))
+                doing = "loading the tasks"
+                if not (tasks := merge(load())):
+                    raise InputError("there is nothing to tune; give at least one task.")
+                check_size(tasks)
+                doing = "reading the database"
+                store = stack.enter_context(database.Store(db, create=True))
+                loop = Loop(tasks, settings, store, runner, on_change)
+        except _OutOfTime:
+            log.warning("the time ran out while %s; give the run more.", doing)
+            wall_s = time.monotonic() - settings.started_s
+            return Result([], wall_s, "time", None, dict.fromkeys(PHASES, 0.0))
+        with _interrupting(loop), _young_garbage_only():
+            result = loop.run()
     for task_result in result.tasks:
         if task_result.failure and result.ended_by != "interrupt":
             log.warning("%s has no kernel: %s", task_result.name, task_result.failure)
     return result
 
 
-@contextlib.contextmanager
-def _young_garbage_only() -> Iterator[None]:
-    """The search sets off full collections, and each would walk all of TVM and scikit-learn."""
-    gc.freeze()
-    try:
-        yield
-    finally:
-        gc.unfreeze()
-
-
 def tasks_of(work: Any) -> list[Task]:
+    import tvm
+
+    from tasks.sources import load_tasks
+    from tasks.task import Task, as_task
+
     if isinstance(work, str | os.PathLike):
         return load_tasks(work)
     if isinstance(work, list | tuple):
@@ -119,39 +136,69 @@ def tasks_of(work: Any) -> list[Task]:
     return relax_tasks(work)
 
 
-def _runner(threads: int | None, scheduler: Any, cpu: str | None) -> Runner:
-    if threads is not None and (not isinstance(threads, numbers.Integral) or threads < 1):
-        raise InputError(f"threads is {threads!r}; use a whole number of 1 or more.")
-    if scheduler is None:
-        if cpu is not None:
-            raise InputError(
-                f"cpu is {cpu!r}, which picks among a cluster's workers; give a scheduler too."
-            )
-        return LocalPool(threads)
+def _cluster(scheduler: Any, threads: int | None, cpu: str | None) -> Runner:
     from tuner.measure.cluster import ClusterRunner
 
     return ClusterRunner(scheduler, threads, cpu)
 
 
-def _check_size(task: Task) -> None:
-    """Each worker holds the arguments, the right answers and packed copies at once."""
-    between = stages.statements(task.workload.sized)[1]
-    size_bytes = task.bytes_moved
-    with contextlib.suppress(TypeError):  # an intermediate's extent may be known only at run time
-        size_bytes += sum(map(buffer_bytes, between))
-    limit_bytes = psutil.virtual_memory().total // 4
-    if size_bytes > limit_bytes:
-        raise task.error(
-            f"its tensors take {math.ceil(size_bytes / 2**20):,} MiB, and the limit is "
-            f"{limit_bytes >> 20:,} MiB, a quarter of this machine's memory; use a smaller batch "
-            "or leave it out with --only."
-        )
+@contextlib.contextmanager
+def _no_collections() -> Iterator[None]:
+    """Imports make many objects and no garbage. Collecting meanwhile takes a fifth of the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@contextlib.contextmanager
+def _young_garbage_only() -> Iterator[None]:
+    """The search sets off full collections, and each would walk all of TVM."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
+
+
+def _is_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
+@contextlib.contextmanager
+def _time_limit(settings: Settings) -> Iterator[None]:
+    """End set-up when the run's time is over. It runs others' code, so only a signal can."""
+    if settings.time_s is None or not _is_main_thread() or signal.getitimer(signal.ITIMER_REAL)[0]:
+        yield
+        return
+
+    expired = threading.Event()
+
+    def expire(*_: object) -> None:
+        expired.set()
+        raise _OutOfTime
+
+    previous = signal.signal(signal.SIGALRM, expire)
+    ends_s = settings.started_s + settings.time_s + LATE_S
+    try:
+        signal.setitimer(signal.ITIMER_REAL, min(max(ends_s - time.monotonic(), 0.2), 1e8))
+        yield
+    except Exception:  # on its way through C++, the exception may have become another
+        if not expired.is_set():
+            raise
+        raise _OutOfTime from None
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, previous)
 
 
 @contextlib.contextmanager
 def _interrupting(loop: Loop) -> Iterator[None]:
     """Let Ctrl-C end the loop between two steps. A second one ends it at once."""
-    if threading.current_thread() is not threading.main_thread():
+    if not _is_main_thread():
         yield
         return
 
@@ -164,34 +211,3 @@ def _interrupting(loop: Loop) -> Iterator[None]:
         yield
     finally:
         signal.signal(signal.SIGINT, previous)
-
-
-def compile(
-    task_or_func: Any,
-    db: Location = "tuning.db",
-    threads: int | None = None,
-    machine: str | None = None,
-    exact: bool = False,
-) -> Kernel:
-    """The best kernel that `db` has for this workload, on this machine unless one is named."""
-    task = as_task(task_or_func)
-    with Store(db) as store:
-        program = lookup.find_program(store, task, threads, machine, exact)
-        key = lookup.locate(store, task, threads, machine)[1]
-        if program is None:
-            raise InputError(
-                f"{store.label} has no {'exact ' * exact}record of {task.name} for {key}; tune it "
-                "first, with the same constants, threads and cache."
-            )
-        known = store.machine(key)
-    return Kernel.of(task, program, detect(known.threads if known else threads))
-
-
-def load(path: Location) -> Any:
-    """The `Kernel` or the model that `export` wrote to `path`."""
-    module, manifest, arrays = library.read(path)
-    if manifest["kind"] == "kernel":
-        return Kernel.restore(module, manifest, arrays)
-    from tuner.model import load_model
-
-    return load_model(module, manifest, arrays)

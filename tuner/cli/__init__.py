@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import atexit
+import gc
 import importlib
 import logging
 import os
@@ -50,6 +52,7 @@ class _Lines(logging.Handler):
 
 def main() -> NoReturn:
     log = logging.getLogger("tuner")
+    atexit.register(gc.freeze)  # or the exit spends half a second on collecting TVM's objects
     log.addHandler(_Lines())
     log.setLevel(logging.INFO)
     try:

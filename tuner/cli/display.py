@@ -6,7 +6,6 @@ import contextlib
 import logging
 import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -53,7 +52,7 @@ def progress() -> Iterator[Callable[[Loop], None]]:
         if loop.elapsed_s < shown_s + (_REDRAW_S if is_live else _LOG_S):
             return
         shown_s = loop.elapsed_s
-        tasks = [replace(run.result(), latency_s=run.progress.latency_s) for run in loop.tasks]
+        tasks = [state.result(state.progress.latency_s) for state in loop.tasks]
         served = [task for task in tasks if task.latency_s is not None]
         total = duration(sum(task.count * (task.latency_s or 0) for task in served))
         status = (
@@ -65,7 +64,7 @@ def progress() -> Iterator[Callable[[Loop], None]]:
         heaviest = sorted(tasks, key=lambda task: -task.count * (task.latency_s or 0))
         shown = {id(task) for task in heaviest[: max(1, console.height - 7)]}
         table = _table([task for task in tasks if id(task) in shown], loop.peak_flops_per_s)
-        bar = ProgressBar(1, loop.progress, width=60)
+        bar = ProgressBar(1, loop.share_done, width=60)
         live.update(Group(Text(table, no_wrap=True), bar, Text(""), Text(status)), refresh=True)
 
     level = log.level

@@ -26,6 +26,7 @@ class FileKind:
 
 
 LIBRARY = FileKind("a shared library", (b"\x7fELF", b"\xcf\xfa\xed\xfe"))  # ELF and Mach-O
+HEADER = FileKind("a header of ours", (b"/* The C interface of a library that tensor-tuner",))
 PAGE = FileKind("an HTML page", (b"<!doctype html", b"<!DOCTYPE html"), can_be_piped=True)
 
 

@@ -4,17 +4,23 @@ from __future__ import annotations
 
 import json
 import math
+import os
 import re
+import sys
 import time
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 import psutil
 
 from tuner.cli import FAILED, INTERRUPTED
 from tuner.cli.source import Shapes, load_source, source_options
+from tuner.measure.workers import QUICK_START
 from tuner.search.result import Result
 from tuner.search.settings import STRATEGIES, Settings
+
+if TYPE_CHECKING:
+    from tasks.task import Task
 
 _UNITS_S = {"": 1, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
 
@@ -86,13 +92,28 @@ def run(
     as_json: bool,
 ) -> None:
     """Tune a built-in model, a layer list, a .py file or an ONNX file."""
-    settings = Settings(time_s, trials, seed, strategy, exact, source, _process_started_s())
-    from tuner.api import tuning  # imports TVM, which --help must not wait for
+    settings = Settings(
+        time_s=time_s,
+        trials=trials,
+        seed=seed,
+        strategy=strategy,
+        exact=exact,
+        source=source,
+        started_s=_process_started_s(),
+    )
+    os.environ.update(QUICK_START | dict(os.environ))
+    from tuner.api import tuning
     from tuner.cli import display
+
+    def load() -> list[Task]:
+        tasks = load_source(source, only, batch, dtype, layout, shapes)
+        # XGBoost would import scikit-learn, which takes ten times as long as it does itself.
+        sys.modules.setdefault("sklearn", None)  # type: ignore[arg-type]
+        return tasks
 
     with display.progress() as on_change:
         result = tuning.run(
-            lambda: load_source(source, only, batch, dtype, layout, shapes),
+            load,
             settings,
             db,
             threads,

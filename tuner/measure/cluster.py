@@ -23,10 +23,10 @@ from typing import Any
 
 from space.cpu import Cpu
 from tuner.errors import InputError, RunnerError
-from tuner.measure.core_locks import CoreLocks
+from tuner.measure.core_locks import RETRY_S, CoreLocks
 from tuner.measure.job import Job, Outcome, Status
-from tuner.measure.pool import Limits
-from tuner.runtime.threads import usable_cpus
+from tuner.measure.limits import Limits
+from tuner.runtime.host import usable_cpus
 
 if importlib.util.find_spec("distributed") is None:
     raise InputError("a scheduler needs Dask; install it with: pip install 'tensor-tuner[dask]'")
@@ -88,7 +88,10 @@ class ClusterRunner:
             if self._done or self.capacity > capacity or time.monotonic() >= ends_s:
                 break
         self._check_workers()
-        self._locks.share()  # the search must not run beside a worker's timing on this machine
+        # The search must not run beside a timing on this machine, nor wait for one for ever.
+        ends_s = time.monotonic() + _POLL_S
+        while not self._locks.try_to_share() and time.monotonic() < ends_s:
+            time.sleep(RETRY_S)
         done, self._done = self._done, []
         return done
 

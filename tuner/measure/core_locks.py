@@ -6,36 +6,37 @@ import contextlib
 import fcntl
 import logging
 import os
-import re
 import tempfile
-import threading
-from collections.abc import Iterable, Sequence
+import time
+from collections.abc import Sequence
 from pathlib import Path
+
+import psutil
+
+from tuner.runtime.host import physical_core
 
 log = logging.getLogger("tuner")
 
-_SYSFS = Path("/sys/devices/system/cpu")
-_SILENT_WAIT_S = 20.0
-
-
-def physical_cores(cpus: Iterable[int]) -> frozenset[int]:
-    """The cores under these CPUs, each known by the lowest of its hardware threads."""
-
-    def lowest_sibling(cpu: int) -> int:
-        siblings = _SYSFS / f"cpu{cpu}/topology/thread_siblings_list"
-        return int(re.split("[,-]", siblings.read_text())[0]) if siblings.exists() else cpu
-
-    return frozenset(map(lowest_sibling, cpus))
+RETRY_S = 0.002
+_SILENT_WAIT_S = 2.0
+_STOPPED = (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
 
 
 class CoreLocks:
-    """Builds share the cores and a timing has them alone. The locks die with their process."""
+    """Builds share the cores and a timing has them alone. The locks die with their process.
+
+    Nothing here waits, so a caller keeps to its own deadline. A holder that is suspended uses no
+    core, and counts as absent.
+    """
 
     def __init__(self, cpus: Sequence[int]) -> None:
-        cores = sorted(physical_cores(cpus))
+        cores = sorted(set(map(physical_core, cpus)))
         self._cores = [_open(f"core-{core}") for core in cores]
         self._queues = [_open(f"queue-{core}") for core in cores]
         self._mode = fcntl.LOCK_UN
+        self._is_queued = False
+        self._waiting_since_s: float | None = None
+        self._reported: set[tuple[int, bool]] = set()
 
     @property
     def is_shared(self) -> bool:
@@ -43,57 +44,77 @@ class CoreLocks:
 
     def is_wanted(self) -> bool:
         """Whether someone else is waiting for one of these cores."""
-        is_free = _try_all(self._queues, fcntl.LOCK_SH)
-        _lock_all(self._queues, fcntl.LOCK_UN)
+        is_free = self._try(self._queues, fcntl.LOCK_SH)
+        _unlock(self._queues)
         return not is_free
 
-    def share(self) -> None:
-        self._take(fcntl.LOCK_SH)
+    def try_to_share(self) -> bool:
+        return self._take(fcntl.LOCK_SH)
 
-    def own(self) -> None:
-        self._take(fcntl.LOCK_EX)
+    def try_to_own(self) -> bool:
+        return self._take(fcntl.LOCK_EX)
 
     def release(self) -> None:
-        _lock_all(self._cores, fcntl.LOCK_UN)
-        self._mode = fcntl.LOCK_UN
+        _unlock(self._cores + self._queues)
+        self._mode, self._is_queued, self._waiting_since_s = fcntl.LOCK_UN, False, None
 
     def close(self) -> None:
         for descriptor in self._cores + self._queues:
             os.close(descriptor)
         self._cores, self._queues = [], []
 
-    def _take(self, mode: int) -> None:
-        if mode != self._mode:
+    def _take(self, mode: int) -> bool:
+        if mode == self._mode:
+            return True
+        if self._mode != fcntl.LOCK_UN:
             self.release()
-            # Whoever waits holds the queue, so the other side cannot keep retaking the cores.
-            _wait_for_all(self._queues, fcntl.LOCK_EX)
-            _wait_for_all(self._cores, mode)
-            _lock_all(self._queues, fcntl.LOCK_UN)
-            self._mode = mode
-
-
-def _lock_all(descriptors: Sequence[int], mode: int) -> None:
-    for descriptor in descriptors:
-        fcntl.flock(descriptor, mode)
-
-
-def _try_all(descriptors: Sequence[int], mode: int) -> bool:
-    with contextlib.suppress(BlockingIOError):
-        _lock_all(descriptors, mode | fcntl.LOCK_NB)
+        # Whoever waits holds the queue, so the other side cannot keep retaking the cores.
+        self._is_queued = self._is_queued or self._try(self._queues, fcntl.LOCK_EX)
+        if not (self._is_queued and self._try(self._cores, mode)):
+            self._waiting_since_s = self._waiting_since_s or time.monotonic()
+            return False
+        if mode == fcntl.LOCK_SH:  # an owner keeps the queue, in case it passed a suspended holder
+            _unlock(self._queues)
+        self._mode, self._is_queued, self._waiting_since_s = mode, False, None
         return True
-    return False
+
+    def _try(self, descriptors: Sequence[int], mode: int) -> bool:
+        with contextlib.suppress(BlockingIOError):
+            for descriptor in descriptors:
+                fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
+            return True
+        _unlock(descriptors)
+        holders = _holders(descriptors)
+        running = [pid for pid, is_stopped in holders.items() if not is_stopped]
+        if holders and not running:
+            self._report(min(holders), "is suspended, so this run goes on without waiting", True)
+            return True
+        if time.monotonic() - (self._waiting_since_s or time.monotonic()) > _SILENT_WAIT_S:
+            self._report(min(running, default=0), "is using them; waiting for it", False)
+        return False
+
+    def _report(self, pid: int, what: str, is_stopped: bool) -> None:
+        if (pid, is_stopped) not in self._reported:
+            self._reported.add((pid, is_stopped))
+            who = f"process {pid}" if pid else "in another container"
+            log.warning("another tuner (%s) holds these cores and %s.", who, what)
 
 
-def _wait_for_all(descriptors: Sequence[int], mode: int) -> None:
-    if _try_all(descriptors, mode):
-        return
-    message = "waiting for another tuner that holds these cores; if it is suspended, resume it."
-    reminder = threading.Timer(_SILENT_WAIT_S, log.warning, [message])
-    reminder.start()
-    try:
-        _lock_all(descriptors, mode)
-    finally:
-        reminder.cancel()
+def _unlock(descriptors: Sequence[int]) -> None:
+    for descriptor in descriptors:
+        fcntl.flock(descriptor, fcntl.LOCK_UN)
+
+
+def _holders(descriptors: Sequence[int]) -> dict[int, bool]:
+    """The processes that lock these files, and whether each is stopped."""
+    inodes, holders = {os.fstat(descriptor).st_ino for descriptor in descriptors}, {}
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/locks").read_text().splitlines():
+            _, kind, *_, pid, file, _, _ = line.split()
+            if kind == "FLOCK" and int(file.rpartition(":")[2]) in inodes:
+                with contextlib.suppress(psutil.Error, ValueError):
+                    holders[int(pid)] = psutil.Process(int(pid)).status() in _STOPPED
+    return holders
 
 
 def _open(name: str) -> int:

@@ -4,21 +4,34 @@ from __future__ import annotations
 
 import functools
 import math
-import time
 from collections.abc import Callable, Sequence
-from typing import Any
 
-import ml_dtypes
 import numpy as np
+from tvm import tirx
 
 from space.analysis import expressions as ex
 from space.analysis.workload import Workload
-from tasks.task import numpy_dtype
+from tuner.measure import tolerance
+from tuner.measure.exact_sums import Arrays, ExactSums, Reference
+from tuner.measure.native import LoadedKernel
+from tuner.measure.reference import reference_program, widened
+from tuner.measure.tolerance import is_float
 from tuner.runtime import arrays
+from tuner.runtime.arrays import numpy_dtype
 
 _GUARD_BYTES, _GUARD_VALUE = 4096, 0xA5
-# Winograd's F(4,3) errs by up to 2e-5 of the largest output, and vector math by less.
-INEXACT_ERROR = 1e-4
+_MOST_MAGNIFIED_ROUNDING = 1 / 16
+
+# Builds a function under a name that is unique within the task.
+Build = Callable[[str, Callable[[], tirx.PrimFunc]], LoadedKernel]
+
+
+class StrayWrite(Exception):
+    """A candidate wrote where it should not. The fixture is of no use after that."""
+
+
+class WrongResult(Exception):
+    pass
 
 
 class Guarded:
@@ -30,7 +43,6 @@ class Guarded:
         self._bands = memory[:_GUARD_BYTES], memory[-_GUARD_BYTES:]
         self.bytes = memory[_GUARD_BYTES:-_GUARD_BYTES]
         self.array = np.ndarray(tuple(shape), numpy_dtype(dtype), memory.data, _GUARD_BYTES)
-        self.tensor = arrays.as_tensor(self.array)
         for band in self._bands:
             band.fill(_GUARD_VALUE)
 
@@ -50,108 +62,132 @@ def random_array(rng: np.random.Generator, shape: Sequence[int], dtype: np.dtype
         low, high = max(np.iinfo(dtype).min, -1000), min(np.iinfo(dtype).max, 1000)
         return np.asarray(rng.integers(low, high, shape, dtype, endpoint=True))
     drawn = rng.random(shape, np.float64 if dtype.itemsize > 4 else np.float32)
-    return np.asarray(drawn * 2 - 1).astype(dtype, copy=False)
-
-
-def _is_float(dtype: np.dtype) -> bool:
-    return dtype.kind not in "biu"
+    drawn *= 2
+    drawn -= 1
+    return np.asarray(drawn).astype(dtype, copy=False)
 
 
 class Fixture:
-    def __init__(
-        self, workload: Workload, inputs: Sequence[np.ndarray] | None, reference: Callable[..., Any]
-    ) -> None:
-        self._workload, self._reference = workload, reference
+    def __init__(self, workload: Workload, inputs: Sequence[np.ndarray] | None, build: Build):
+        self.reference_s = 0.0  # of all the reference's runs, as a measure of the check's
+        self._workload = workload
         self.arguments = [Guarded(ex.shape_of(p), ex.buffer_dtype(p)) for p in workload.params]
-        self._outputs = {i: self.arguments[i] for i in workload.outputs}
-        self._inputs = {i: a for i, a in enumerate(self.arguments) if i not in self._outputs}
+        self._outputs = {i: self.arguments[i].array for i in workload.outputs}
+        self._inputs = {i: a.array for i, a in enumerate(self.arguments) if i not in self._outputs}
         rng = np.random.default_rng(0)
-        for number, argument in enumerate(self._inputs.values()):
-            array = argument.array
+        for number, array in enumerate(self._inputs.values()):
             array[...] = inputs[number] if inputs else random_array(rng, array.shape, array.dtype)
-        self._checksums = [argument.checksum() for argument in self._inputs.values()]
-        started = time.perf_counter()
-        self._expected = self._answers({})
-        self.reference_s = time.perf_counter() - started
+        self._checksums = self._input_checksums()
+
+        self._reference = self._built(build, "reference", workload.sized)
+        self._answers = [self._reference(self._inputs)]  # a candidate may agree with either
+        self._exact_sums = None
+        if tolerance.hides_a_term(workload):
+            wide = self._built(build, "wide reference", widened(workload))
+            self._answers.insert(0, wide(self._inputs))
+            self._exact_sums = ExactSums(workload, self._inputs, self._reference, wide)
 
     @property
     def size_bytes(self) -> int:
-        return self._workload.bytes_moved + sum(a.nbytes for a in self._expected.values())
+        answers = (array for answers in self._answers for array in answers.values())
+        return self._workload.bytes_moved + sum(array.nbytes for array in answers)
 
-    def _answers(self, other_inputs: dict[int, np.ndarray]) -> dict[int, np.ndarray]:
-        answers = {i: arrays.empty(a.array.shape, a.array.dtype) for i, a in self._outputs.items()}
-        for answer in answers.values():
-            answer[...] = 0
-        given = {i: argument.array for i, argument in self._inputs.items()} | other_inputs | answers
-        self._reference(*(arrays.as_tensor(given[i]) for i in range(len(given))))
-        return answers
+    def check(self, run: Callable[[bool], Sequence[Guarded]], exact: bool) -> None:
+        """Raise unless the candidate is right.
 
-    def spoil_outputs(self) -> None:
-        """Make every output element wrong, so that one which is never written shows."""
-        for position, output in self._outputs.items():
-            expected = self._expected[position]
-            if _is_float(expected.dtype):
-                output.array[...] = np.nan
-                output.array[np.isnan(expected)] = 1
+        `run` calls it on `arguments`, and returns its packed constants. It is told whether the
+        inputs are the usual ones, whose packed form it may have kept. Its last call is on those.
+        """
+        if self._exact_sums is not None:
+            self._check_exact_sums(self._exact_sums, run, exact)
+        self._run(run, self._answers[-1], self._checksums)
+        for position, got in self._outputs.items():
+            self._compare(position, got, exact)
+
+    def _built(self, build: Build, name: str, func: tirx.PrimFunc) -> Reference:
+        kernel = build(name, lambda: reference_program(func))
+        types = [(ex.shape_of(p), numpy_dtype(ex.buffer_dtype(p))) for p in func.params]
+
+        def reference(inputs: Arrays) -> Arrays:
+            given = {i: arrays.empty(*types[i]) for i in self._outputs}
+            for output in given.values():
+                output[...] = 0
+            for i, array in inputs.items():
+                is_usable = array is self._inputs[i] and array.dtype == types[i][1]
+                given[i] = array if is_usable else arrays.aligned_copy(array.astype(types[i][1]))
+            self.reference_s += kernel.on([given[i] for i in range(len(types))])(1)
+            return {i: given[i] for i in self._outputs}
+
+        return reference
+
+    def _input_checksums(self) -> dict[int, int]:
+        return {position: self.arguments[position].checksum() for position in self._inputs}
+
+    def _run(
+        self, run: Callable[[bool], Sequence[Guarded]], expected: Arrays, checksums: dict[int, int]
+    ) -> None:
+        for position, output in self._outputs.items():  # so that an element never written shows
+            if is_float(output.dtype):
+                output[...] = np.nan
+                output[np.isnan(expected[position])] = 1
             else:
-                output.array[...] = ~expected
-
-    def damage(self, packed: Sequence[Guarded]) -> str | None:
-        """What a candidate wrote that it should not have. The fixture is of no use after that."""
+                output[...] = ~expected[position]
+        packed = run(checksums is self._checksums)
         names = [f"argument {param.name}" for param in self._workload.params]
         labels = [*names, *["a packed constant"] * len(packed)]
         for label, guarded in zip(labels, [*self.arguments, *packed], strict=True):
             if not guarded.is_intact():
-                return f"it wrote outside {label}"
-        for (position, argument), checksum in zip(
-            self._inputs.items(), self._checksums, strict=True
-        ):
-            if argument.checksum() != checksum:
-                return f"it changed its input {names[position]}"
-        return None
+                raise StrayWrite(f"it wrote outside {label}")
+        for position, checksum in self._input_checksums().items():
+            if checksum != checksums[position]:
+                raise StrayWrite(f"it changed its input {names[position]}")
 
-    def difference(self, exact: bool) -> str | None:
-        """The first output element that is wrong, in words."""
-        for position, output in self._outputs.items():
-            got, expected = output.array, self._expected[position]
-            allowed = 0.0
-            if _is_float(expected.dtype):
-                allowed = self._largest[position] * (
-                    self._rounding + (0 if exact else INEXACT_ERROR)
-                )
-            wrong = _differs(got, expected, allowed)
-            if wrong.any() and _is_float(expected.dtype):
-                allowed += self._sensitivity[position]
-                wrong = _differs(got, expected, allowed)
-            if wrong.any():
-                at = tuple(int(i) for i in np.unravel_index(wrong.argmax(), wrong.shape))
-                return (
-                    f"{self._workload.params[position].name}{list(at)} is {got[at]}, not "
-                    f"{expected[at]} +- {allowed:.2g}; {wrong.sum()} of {wrong.size} values differ"
-                )
-        return None
+    def _check_exact_sums(
+        self, sums: ExactSums, run: Callable[[bool], Sequence[Guarded]], exact: bool
+    ) -> None:
+        usual = {position: array.copy() for position, array in self._inputs.items()}
+        try:
+            for inputs, expected in sums.rounds():
+                self._set_inputs(inputs)
+                self._run(run, {i: e.value for i, e in expected.items()}, self._input_checksums())
+                for position, got in self._outputs.items():
+                    if (wrong := expected[position].differs(got, exact)).any():
+                        name, value = self._workload.params[position].name, expected[position].value
+                        words = tolerance.in_words(name, got, value, wrong)
+                        raise WrongResult(f"with exact sums, {words}")
+        finally:
+            self._set_inputs(usual)
 
-    @functools.cached_property
-    def _largest(self) -> dict[int, float]:
-        magnitudes = {i: np.abs(a) for i, a in self._expected.items() if _is_float(a.dtype)}
-        return {i: float(a[np.isfinite(a)].max(initial=0)) for i, a in magnitudes.items()}
+    def _set_inputs(self, values: Arrays) -> None:
+        for position, array in self._inputs.items():
+            array[...] = values[position]
 
-    @functools.cached_property
-    def _rounding(self) -> float:
-        """The error that reordering may cause, over the largest output.
-
-        A sum of n terms is off by about sqrt(n) roundings of its own type, and each stage may
-        round its result the other way.
-        """
-        error = 0.0
-        for stage in self._workload.stages:
-            dtypes = [numpy_dtype(ex.buffer_dtype(buffer)) for buffer in stage.writes]
-            epsilon = max(
-                (float(ml_dtypes.finfo(d).eps) for d in dtypes if _is_float(d)), default=0
+    def _compare(self, position: int, got: np.ndarray, exact: bool) -> None:
+        def wrong_beyond(extra: float) -> np.ndarray:
+            found = (
+                tolerance.differs(got, answers[position], extra + error * largest.get(position, 0))
+                for answers, largest in zip(self._answers, self._largest, strict=True)
             )
-            terms = ex.points(getattr(stage, "reduce_axes", ()))
-            error += epsilon * (1 + 2 * math.sqrt(terms - 1))
-        return error
+            return functools.reduce(np.logical_and, found)
+
+        error = self._reordering_error + (0 if exact else tolerance.INEXACT_ERROR)
+        wrong = wrong_beyond(0)
+        if wrong.any() and is_float(got.dtype):
+            wrong = wrong_beyond(self._sensitivity[position])
+        if wrong.any():
+            name, expected = self._workload.params[position].name, self._answers[0][position]
+            raise WrongResult(tolerance.in_words(name, got, expected, wrong))
+
+    @functools.cached_property
+    def _largest(self) -> list[dict[int, float]]:
+        return [
+            {i: tolerance.largest(array) for i, array in answers.items() if is_float(array.dtype)}
+            for answers in self._answers
+        ]
+
+    @functools.cached_property
+    def _reordering_error(self) -> float:
+        return tolerance.reordering_error(self._workload)
 
     @functools.cached_property
     def _sensitivity(self) -> dict[int, float]:
@@ -160,33 +196,20 @@ class Fixture:
         A sum that cancels, or a steep function of a sum, magnifies harmless rounding beyond any
         bound that looks at the outputs alone. This is measured only once a candidate misses that.
         """
-        rng, moved = np.random.default_rng(1), dict.fromkeys(self._largest, 0.0)
-        floats = {i: a.array for i, a in self._inputs.items() if _is_float(a.array.dtype)}
+        rng, moved = np.random.default_rng(1), dict.fromkeys(self._largest[-1], 0.0)
         # The sums are no coarser than the finest float in the workload's stages.
-        written = [numpy_dtype(ex.buffer_dtype(b)) for s in self._workload.stages for b in s.writes]
-        finest = min(float(ml_dtypes.finfo(dtype).eps) for dtype in written if _is_float(dtype))
+        finest = min(filter(None, map(tolerance.epsilon_of, self._workload.stages)))
         for _ in range(3):
             nudged = {
-                i: arrays.aligned_copy(
-                    np.asarray(a * (1 + finest * rng.choice([-1, 1], a.shape)), a.dtype)
-                )
-                for i, a in floats.items()
+                i: np.asarray(a * (1 + finest * rng.choice([-1, 1], a.shape)), a.dtype)
+                for i, a in self._inputs.items()
+                if is_float(a.dtype)
             }
-            answers = self._answers(nudged)
+            answers = self._reference(self._inputs | nudged)
             for i in moved:
                 with np.errstate(invalid="ignore"):
-                    gap = np.abs(
-                        answers[i].astype(np.float64) - self._expected[i].astype(np.float64)
-                    )
-                moved[i] = max(moved[i], float(gap[np.isfinite(gap)].max(initial=0)))
-        return {i: gap * math.sqrt(self._workload.longest_reduction) for i, gap in moved.items()}
-
-
-def _differs(got: np.ndarray, expected: np.ndarray, allowed: float) -> np.ndarray:
-    if not _is_float(expected.dtype):
-        return np.asarray(got != expected)
-    with np.errstate(invalid="ignore", over="ignore"):
-        wrong = np.asarray(~(np.abs(got - expected) <= allowed))
-        if wrong.any():  # equal infinities and NaNs are right too
-            wrong &= ~((got == expected) | (np.isnan(got) & np.isnan(expected)))
-    return wrong
+                    gap = answers[i].astype(np.float64) - self._answers[-1][i].astype(np.float64)
+                moved[i] = max(moved[i], tolerance.largest(gap))
+        roundings = math.sqrt(self._workload.longest_reduction)
+        roundings = min(roundings, _MOST_MAGNIFIED_ROUNDING / finest)
+        return {i: gap * roundings for i, gap in moved.items()}

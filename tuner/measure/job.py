@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import enum
+import math
 import sys
 import zlib
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
-import cloudpickle
-import numpy as np
-import tvm
+if TYPE_CHECKING:  # A pool starts its workers before this process has imported TVM.
+    import numpy as np
 
-from space.cpu import Cpu
-from space.extensions import Extensions
-from space.knobs import Config
-from tasks.task import Task
+    from space.cpu import Cpu
+    from space.extensions import Extensions
+    from space.knobs import Config
+    from tasks.task import Task
 
 
 class Status(enum.StrEnum):
@@ -30,7 +31,7 @@ class Status(enum.StrEnum):
     NO_REFERENCE = "no_reference"
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class TaskSpec:
     """A task as a worker needs it."""
 
@@ -39,29 +40,33 @@ class TaskSpec:
     constants: tuple[int, ...]
     sizes: tuple[int, ...]
     inputs: list[np.ndarray] | None  # None for random ones
-    bytes_moved: int
+    tensor_bytes: int
     cold: bool
     extensions: bytes
-    cpu: Cpu
+    cpu: Cpu  # what the code is for; a worker that cannot run that checks a portable form
 
     @classmethod
     def of(cls, task: Task, cpu: Cpu) -> TaskSpec:
+        import numpy as np
+
         workload, extensions = task.workload, _by_value(task.extensions)
         return cls(
-            f"{workload.key} {task.cache} {cpu.threads} {zlib.crc32(extensions)}",
-            tvm.ir.save_json(task.func),
-            workload.constants,
-            workload.sizes,
-            task.draw_inputs(np.random.default_rng(0)),
-            workload.bytes_moved,
-            task.cache == "cold",
-            extensions,
-            cpu,
+            key=f"{workload.key} {cpu.machine_key(task.cache)} {zlib.crc32(extensions)}",
+            func_json=workload.func_json,
+            constants=workload.constants,
+            sizes=workload.sizes,
+            inputs=task.draw_inputs(np.random.default_rng(0)),
+            tensor_bytes=workload.tensor_bytes,
+            cold=task.cache == "cold",
+            extensions=extensions,
+            cpu=cpu,
         )
 
 
 def _by_value(extensions: Extensions) -> bytes:
     """Users' functions travel as code: a worker cannot import their script or notebook."""
+    import cloudpickle
+
     functions: list[object] = [sketch.apply for sketch in extensions.sketches]
     functions += [intrinsic.implementation for intrinsic in extensions.intrinsics]
     modules = {sys.modules.get(getattr(function, "__module__", "")) for function in functions}
@@ -74,15 +79,16 @@ def _by_value(extensions: Extensions) -> bytes:
             cloudpickle.unregister_pickle_by_value(module)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Job:
     """Build and check each Config, then time them in turns. A trial is one Config, for one turn."""
 
     spec: TaskSpec
     configs: tuple[Config, ...]
-    turns: int = 1
-    best_s: float = float("inf")  # a candidate far slower than this is dropped after one run
-    keep_below_s: float = float("inf")  # a candidate faster than this comes back with its program
+    turns: int = 1  # with 0, a latency is only that of the check's one call
+    programs: Mapping[Config, str] = field(default_factory=dict)  # stored, in place of a replay
+    best_s: float = math.inf  # a candidate far slower than this is dropped after one run
+    keep_below_s: float = math.inf  # a candidate faster than this comes back with its program
 
 
 @dataclass(frozen=True)
@@ -106,8 +112,9 @@ class Outcome:
     status: Status
     reason: str | None = None
     timings: tuple[Timing, ...] = ()  # one for each Config, if the status is OK
-    speeds: Speeds | None = None
+    speeds: Speeds | None = None  # if it was timed
     phases_s: dict[str, float] = field(default_factory=dict)
+    failed_config: int | None = None  # the index of the one to blame, if that is known
 
 
 class Runner(Protocol):
@@ -124,7 +131,7 @@ class Runner(Protocol):
     def submit(self, job: Job) -> None: ...
 
     def collect(self, timeout_s: float) -> list[tuple[Job, Outcome]]:
-        """Wait for jobs to end. Nothing is timed on the caller's cores outside this call."""
+        """Wait for jobs to end, but never much longer than this."""
 
     def close(self) -> None:
         """Abandon the jobs that are left."""

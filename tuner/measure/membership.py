@@ -22,7 +22,7 @@ from tuner.errors import InputError
 from tuner.measure import remote_pool
 from tuner.measure.dask_link import Link, Reply
 from tuner.measure.job import Job
-from tuner.measure.pool import Limits
+from tuner.measure.limits import Limits
 
 log = logging.getLogger("tuner")
 

@@ -11,15 +11,16 @@ from tvm import tirx
 from space.analysis import expressions as ex
 from space.code import UNROLLED, VECTOR, Code, threaded
 from space.cpu import Cpu
-from space.program import build, entry
+from space.program import entry
 from tuner.measure.job import Speeds
+from tuner.measure.native import Native
 from tuner.runtime import arrays
 
 _CHAINS = 16
 _REFERENCE_STEPS = 100_000  # about a quarter of a millisecond
 
 
-def fastest_s(run: Callable[[], object], times: int) -> float:
+def _fastest_s(run: Callable[[], object], times: int) -> float:
     best_s = float("inf")
     for _ in range(times):
         started = time.perf_counter()
@@ -31,7 +32,7 @@ def fastest_s(run: Callable[[], object], times: int) -> float:
 def chains_program(cpu: Cpu) -> tirx.PrimFunc:
     """Independent FMA chains on each thread. `x = x * x + x` needs no register but its own."""
     code, lanes = Code(), cpu.vector_bytes // 4
-    steps = tirx.Var("steps", "int64")
+    steps = ex.new_buffer("steps", [1], "int64")
     values = ex.new_buffer("values", [cpu.threads, _CHAINS, lanes], "float32")
     with code.loop("thread", cpu.threads, threaded(True)) as thread:
         held = code.allocate("held", [_CHAINS, lanes], "float32", "local")
@@ -44,41 +45,37 @@ def chains_program(cpu: Cpu) -> tirx.PrimFunc:
                 statement(ex.load(held, [chain, lane]), ex.load(values, [thread, chain, lane]))
 
         each_chain(code.store)
-        with code.loop("step", steps):
+        with code.loop("step", ex.load(steps, [0])):
             each_chain(lambda x, _: code.store(x, x * x + x))
         each_chain(lambda x, stored: code.store(stored, x))
     return entry(tirx.PrimFunc([values, steps], code.body()), "main")
 
 
 class Probe:
-    def __init__(self, cpu: Cpu) -> None:
-        self._cpu, lanes = cpu, cpu.vector_bytes // 4
-        self._chains = build(chains_program(cpu), cpu, checks_arguments=False)["main"]
-        self._values = arrays.empty([cpu.threads, _CHAINS, lanes], "float32")
-        self._values[...] = -0.5  # creeps towards 0, and never gets near a denormal
-        self._tensor = arrays.as_tensor(self._values)
+    def __init__(self, native: Native, cpu: Cpu) -> None:
+        self._cpu, self._steps = cpu, arrays.empty([1], "int64")
+        self._values = arrays.empty([cpu.threads, _CHAINS, cpu.vector_bytes // 4], "float32")
+        chains = native.kernel(("probe", cpu.machine_key("")), lambda: chains_program(cpu), cpu)
+        self._chains = chains.on([self._values, self._steps])
         self._bandwidth_bytes_per_s: float | None = None
-        self.wake()
+        self.peak_flops_per_s(steps=1, bursts=1)
 
     def wake(self) -> None:
-        """Set the pool's threads spinning, as they are between the layers of a model."""
-        self._chains(self._tensor, 1)
+        """Set the threads spinning, as they are between the layers of a model."""
+        self._steps[0] = 1
+        self._chains(1)
 
     def peak_flops_per_s(self, steps: int = _REFERENCE_STEPS, bursts: int = 3) -> float:
-        self._values[...] = -0.5
-        return (
-            2
-            * self._values.size
-            * steps
-            / fastest_s(lambda: self._chains(self._tensor, steps), bursts)
-        )
+        self._values[...] = -0.5  # creeps towards 0, and never gets near a denormal
+        self._steps[0] = steps
+        return 2 * self._values.size * steps / min(self._chains(1) for _ in range(bursts))
 
     def speeds(self, peak_flops_per_s: float) -> Speeds:
         if self._bandwidth_bytes_per_s is None:
             # A copy that misses the L2, as on every thread at once. Most layers are this size.
             source = np.ones(2 * self._cpu.l2_bytes, np.uint8)
             target = source.copy()
-            copy_s = fastest_s(lambda: np.copyto(target, source), 5)
+            copy_s = _fastest_s(lambda: np.copyto(target, source), 5)
             self._bandwidth_bytes_per_s = 2 * source.nbytes * self._cpu.threads / copy_s
         reference_s = 2 * self._values.size * _REFERENCE_STEPS / peak_flops_per_s
         return Speeds(reference_s, peak_flops_per_s, self._bandwidth_bytes_per_s)

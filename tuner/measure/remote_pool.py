@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import distributed
 
-from tuner.measure.core_locks import physical_cores
+from tuner.runtime import host
 
 if TYPE_CHECKING:
     from space.cpu import Cpu
@@ -46,12 +46,11 @@ def describe() -> bytes:
     import tvm
 
     from space.cpu import detect
-    from tuner.runtime.threads import usable_cpus
 
-    cpus, host = usable_cpus(), Path("/proc/sys/kernel/random/boot_id").read_text()
-    cpu = detect()
-    cores = physical_cores(cpus[: cpu.threads])
-    return pickle.dumps(Description(tvm.__version__, cpu, len(cpus), host, cores))
+    cpus, boot = host.usable_cpus(), Path("/proc/sys/kernel/random/boot_id").read_text()
+    cpu = detect(host.tuning_threads(None))
+    cores = frozenset(map(host.physical_core, cpus[: cpu.threads]))
+    return pickle.dumps(Description(tvm.__version__, cpu, len(cpus), boot, cores))
 
 
 def start(threads: int, limits: bytes) -> tuple[str, int]:
@@ -98,7 +97,7 @@ def make_pool(threads: int, limits: bytes) -> Runner:
 
 
 class _RemotePool:
-    """A pool on a thread of its own, since its children die with the thread that started them."""
+    """A pool on a thread of its own, which keeps it going between two of Dask's calls."""
 
     def __init__(self, worker: distributed.Worker, threads: int, limits: bytes) -> None:
         self._worker, self.name = worker, str(worker.get_current_task())
@@ -125,7 +124,7 @@ class _RemotePool:
 
         spec = self._specs[spec] if isinstance(spec, str) else spec
         outcome: Future[Outcome] = Future()
-        self._inbox.put((Job(self._specs.setdefault(spec.key, spec), **fields), outcome))
+        self._inbox.put((Job(spec=self._specs.setdefault(spec.key, spec), **fields), outcome))
         return outcome
 
     @property

@@ -4,40 +4,49 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
 import pickle
 import statistics
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Protocol
 
+import numpy as np
 import tvm
 import tvm_ffi
+from tvm_ffi import serialization
 
 from space.analysis.workload import Workload
-from space.cpu import Cpu
-from space.knobs import Config, Refused
-from space.program import Program, build
+from space.cpu import detect
+from space.intrinsics.portable import portable
+from space.knobs import Refused
+from space.program import Program
 from space.space import Space
-from tuner.measure.fixture import Fixture, Guarded
-from tuner.measure.job import Job, Outcome, Status, TaskSpec, Timing
+from tuner.measure.fixture import Fixture, Guarded, StrayWrite, WrongResult
+from tuner.measure.job import Job, Outcome, Speeds, Status, TaskSpec, Timing
+from tuner.measure.native import Call, LoadedKernel, Native
 from tuner.measure.probe import Probe
-from tuner.measure.reference import reference_program
 
 _SAMPLE_S = 100e-6  # calls shorter than this are timed in batches
-_TURN_S = 0.008
+_TURN_S = 0.006
 _CLEAR_LOSER = 1.5
-_KEPT_BUILDS = 4  # of each task, for re-timing its finalists
 _KEPT_FIXTURE_BYTES = 256 << 20
 _KEPT_PACKED_BYTES = 96 << 20
 _KEPT_TASKS = 64
+_STATUSES = {
+    Refused: Status.REFUSED,
+    WrongResult: Status.WRONG,
+    StrayWrite: Status.CRASHED,
+    MemoryError: Status.OUT_OF_MEMORY,
+}
 
 
 class Supervisor(Protocol):
-    """The worker's line to its pool."""
+    """The worker's connection to its pool."""
 
-    def announce(self, phase: str, expected_s: float = 0) -> None:
+    def announce(self, phase: str, expected_s: float = 0, config_index: int | None = None) -> None:
         """Say what starts now, so that a crash or a hang can be put down to it."""
 
     def alone(self, expected_s: float) -> contextlib.AbstractContextManager[None]:
@@ -45,193 +54,202 @@ class Supervisor(Protocol):
 
 
 class _Failure(Exception):
-    def __init__(self, status: Status, reason: str) -> None:
-        self.status, self.reason = status, reason
+    def __init__(self, status: Status, reason: str, config_index: int | None) -> None:
+        self.status, self.reason, self.config_index = status, reason, config_index
 
 
 @dataclass
-class _Build:
-    program: Program
-    main: Any
-    latency_s: float = float("inf")
-
-
-@dataclass
-class _Bench:
+class _TaskCache:
     """What a worker keeps for one task."""
 
     spec: TaskSpec
     space: Space
-    reference: Any = None
     fixture: Fixture | None = None
-    builds: dict[Config, _Build] = field(default_factory=dict)
-    packers: dict[int, Any] = field(default_factory=dict)
+    packers: dict[int, LoadedKernel] = field(default_factory=dict)
 
 
 @dataclass
-class _Ready:
-    """A checked candidate, and how to call it."""
+class _Checked:
+    """A candidate that is right, and how to call it."""
 
-    build: _Build
-    call: Callable[[], None]
-    constants: list[Any]
+    program: Program
+    kernel: LoadedKernel
+    call: Call
+    constants: list[np.ndarray]
     first_call_s: float
 
 
 class Trials:
-    def __init__(self, supervisor: Supervisor) -> None:
-        self._supervisor = supervisor
-        self._benches: dict[str, _Bench] = {}  # the most recently used last
+    def __init__(self, supervisor: Supervisor, native: Native) -> None:
+        self._supervisor, self._native = supervisor, native
+        self._tasks: dict[str, _TaskCache] = {}  # the most recently used last
         self._packed: dict[tuple[object, ...], list[Guarded]] = {}  # likewise
-        self._probe = functools.cache(Probe)
-        self._phases_s: Counter[str] = Counter()
+        self._probe = functools.cache(functools.partial(Probe, native))
+        self._phases_s: dict[str, float] = defaultdict(float)
 
     def run(self, job: Job) -> Outcome:
-        self._phases_s = Counter()
+        self._phases_s.clear()
         try:
-            bench = self._bench(job.spec)
-            ready = [self._prepare(bench, config) for config in job.configs]
-            return self._time(job, bench, ready)
+            task = self._task(job.spec)
+            checked = [self._checked(task, job, index) for index in range(len(job.configs))]
+            turns, speeds = [[[candidate.first_call_s]] for candidate in checked], None
+            if job.turns:
+                turns, speeds = self._time(job, checked)
+            with self._phase("storage", Status.BUILD_FAILED):
+                timings = tuple(_timing(job, *pair) for pair in zip(checked, turns, strict=True))
         except _Failure as failure:
-            return Outcome(failure.status, failure.reason, phases_s=dict(self._phases_s))
+            return Outcome(
+                failure.status,
+                failure.reason,
+                phases_s=dict(self._phases_s),
+                failed_config=failure.config_index,
+            )
+        return Outcome(Status.OK, timings=timings, speeds=speeds, phases_s=dict(self._phases_s))
 
     @contextlib.contextmanager
-    def _phase(self, name: str, failing_as: Status, expected_s: float = 0) -> Iterator[None]:
-        """CPU time, since a worker stands still while another one times."""
-        self._supervisor.announce(name, expected_s)
-        started = time.thread_time()
+    def _phase(
+        self, name: str, failing_as: Status, expected_s: float = 0, index: int | None = None
+    ) -> Iterator[None]:
+        """CPU time, the linker's too, since a worker stands still while another one times."""
+
+        def used_s() -> float:
+            return time.thread_time() + sum(os.times()[2:4])
+
+        self._supervisor.announce(name, expected_s, index)
+        started_s = used_s()
         try:
             yield
-        except _Failure:
-            raise
         except Exception as error:  # from TVM, LLVM or a user's sketch: a status, whatever it is
-            lines = str(error).strip().splitlines() or [""]
-            status = Status.REFUSED if isinstance(error, Refused) else failing_as
-            if isinstance(error, MemoryError) or "bad_alloc" in str(error):
-                status = Status.OUT_OF_MEMORY
-            raise _Failure(status, f"{type(error).__name__}: {lines[-1][:500]}") from error
+            kind = MemoryError if "bad_alloc" in str(error) else type(error)
+            status = next((s for k, s in _STATUSES.items() if issubclass(kind, k)), failing_as)
+            reason = (str(error).strip().splitlines() or [""])[-1][:500]
+            if kind not in (WrongResult, StrayWrite):
+                reason = f"{type(error).__name__}: {reason}"
+            raise _Failure(status, reason, index) from error
         finally:
-            self._phases_s["check" if name == "reference" else name] += time.thread_time() - started  # type: ignore[assignment]
+            self._phases_s["check" if name == "reference" else name] += used_s() - started_s
 
-    def _bench(self, spec: TaskSpec) -> _Bench:
-        bench = self._benches.pop(spec.key, None)
-        if bench is None or bench.fixture is None:
+    def _task(self, spec: TaskSpec) -> _TaskCache:
+        task = self._tasks.pop(spec.key, None)
+        if task is None or task.fixture is None:
             with self._phase("reference", Status.NO_REFERENCE):
-                if bench is None:
-                    func = tvm.ir.load_json(spec.func_json)
+                if task is None:
+                    func = serialization.from_json_graph_str(spec.func_json)  # no upgrades
                     workload = Workload(func, spec.constants, spec.sizes)
                     extensions = pickle.loads(spec.extensions)
-                    bench = _Bench(spec, Space(workload, spec.cpu, extensions=extensions))
-                    bench.reference = _compile(reference_program(workload.sized), spec.cpu)
-                self._make_room(2 * spec.bytes_moved)
-                bench.fixture = Fixture(bench.space.workload, spec.inputs, bench.reference)
-        self._benches[spec.key] = bench
-        return bench
+                    task = _TaskCache(spec, Space(workload, spec.cpu, extensions=extensions))
+                self._make_room(2 * spec.tensor_bytes)
+                build = functools.partial(self._build, spec, runs_once=True)
+                task.fixture = Fixture(task.space.workload, spec.inputs, build)
+        self._tasks[spec.key] = task
+        return task
 
     def _make_room(self, size_bytes: int) -> None:
-        for key in list(self._benches)[:-_KEPT_TASKS]:
-            del self._benches[key]
-        for bench in reversed(self._benches.values()):
-            size_bytes += bench.fixture.size_bytes if bench.fixture else 0
+        for key in list(self._tasks)[:-_KEPT_TASKS]:
+            del self._tasks[key]
+        for task in reversed(self._tasks.values()):
+            size_bytes += task.fixture.size_bytes if task.fixture else 0
             if size_bytes > _KEPT_FIXTURE_BYTES:
-                bench.fixture = None
+                task.fixture = None
 
-    def _prepare(self, bench: _Bench, config: Config) -> _Ready:
-        fixture = bench.fixture
+    def _build(
+        self,
+        spec: TaskSpec,
+        name: object,
+        make: Callable[[], tvm.tirx.PrimFunc],
+        runs_once: bool = False,
+    ) -> LoadedKernel:
+        if (host := detect(spec.cpu.threads)).runs_code_for(spec.cpu):
+            return self._native.kernel((spec.key, name), make, spec.cpu, runs_once)
+        return self._native.kernel((spec.key, name), lambda: portable(make()), host, runs_once)
+
+    def _checked(self, task: _TaskCache, job: Job, index: int) -> _Checked:
+        config, spec, fixture = job.configs[index], task.spec, task.fixture
         assert fixture is not None
-        with self._phase("build", Status.BUILD_FAILED):
-            if (built := bench.builds.get(config)) is None:
-                program = bench.space.replay(config).program()
-                built = bench.builds[config] = _Build(
-                    program, _compile(program.main, bench.spec.cpu)
-                )
-            program = built.program
+        with self._phase("build", Status.BUILD_FAILED, index=index):
+            stored = job.programs.get(config)
+            program = Program.from_json(stored) if stored else task.space.replay(config).program()
+            program.check_signature(task.space.workload)
+            kernel = self._build(spec, stored or config, lambda: program.main)
             recipe = 0 if program.pack is None else tvm_ffi.structural_hash(program.pack)
-            if recipe and recipe not in bench.packers:
-                bench.packers[recipe] = _compile(program.pack, bench.spec.cpu)
-        with self._phase("check", Status.CRASHED, fixture.reference_s):
-            packed = self._pack(bench, program, recipe) if recipe else []
-            own = [fixture.arguments[i].tensor for i in program.arguments]
-            call = functools.partial(built.main, *own, *(guarded.tensor for guarded in packed))
-            fixture.spoil_outputs()
-            started = time.perf_counter()
-            call()
-            first_call_s = time.perf_counter() - started
-            if damage := fixture.damage(packed):
-                raise _Failure(Status.CRASHED, damage)
-            if difference := fixture.difference(config.exact):
-                raise _Failure(Status.WRONG, difference)
-        constants = [fixture.arguments[i] for i in program.arguments if i in bench.spec.constants]
-        return _Ready(built, call, [guarded.tensor for guarded in constants + packed], first_call_s)
+            if recipe and recipe not in task.packers:
+                task.packers[recipe] = self._build(spec, recipe, lambda: program.pack, True)
 
-    def _pack(self, bench: _Bench, program: Program, recipe: int) -> list[Guarded]:
+        own = [fixture.arguments[i].array for i in program.arguments]
+        constants = [fixture.arguments[i].array for i in program.arguments if i in spec.constants]
+        checked: list[_Checked] = []
+
+        def run(on_usual_inputs: bool) -> list[Guarded]:
+            packed = self._pack(task, program, recipe, on_usual_inputs) if recipe else []
+            arrays = [guarded.array for guarded in packed]
+            call = kernel.on(own + arrays, spec.sizes)
+            checked[:] = [_Checked(program, kernel, call, constants + arrays, call(1))]
+            return packed
+
+        with self._phase("check", Status.CRASHED, fixture.reference_s, index):
+            fixture.check(run, config.exact)
+        return checked[0]
+
+    def _pack(self, task: _TaskCache, program: Program, recipe: int, keep: bool) -> list[Guarded]:
         """Most candidates of a task pack its constants in one of a few ways."""
-        assert bench.fixture is not None
-        key = bench.spec.key, recipe, *program.pack_arguments
-        if (packed := self._packed.pop(key, None)) is None:
+        assert task.fixture is not None
+        key, kept = (task.spec.key, recipe, *program.pack_arguments), self._packed if keep else {}
+        if (packed := kept.pop(key, None)) is None:
             packed = [Guarded(shape, dtype) for shape, dtype in program.packed]
-            constants = [bench.fixture.arguments[i] for i in program.pack_arguments]
-            bench.packers[recipe](*(guarded.tensor for guarded in constants + packed))
-        self._packed[key] = packed
-        while (
-            sum(g.bytes.size for kept in self._packed.values() for g in kept) > _KEPT_PACKED_BYTES
-        ):
-            del self._packed[next(iter(self._packed))]
+            constants = [task.fixture.arguments[i] for i in program.pack_arguments]
+            task.packers[recipe].on([guarded.array for guarded in constants + packed])(1)
+        kept[key] = packed
+        while sum(g.bytes.size for some in kept.values() for g in some) > _KEPT_PACKED_BYTES:
+            del kept[next(iter(kept))]
         return packed
 
-    def _time(self, job: Job, bench: _Bench, ready: Sequence[_Ready]) -> Outcome:
+    def _time(
+        self, job: Job, checked: Sequence[_Checked]
+    ) -> tuple[list[list[list[float]]], Speeds]:
+        """For each candidate, the samples of each of its turns."""
         with self._phase("build", Status.BUILD_FAILED):
             probe = self._probe(job.spec.cpu)
-        turns: list[list[list[float]]] = [[] for _ in ready]
-        with self._supervisor.alone(4 * job.turns * sum(r.first_call_s for r in ready)):
-            started = time.perf_counter()
+        turns: list[list[list[float]]] = [[] for _ in checked]
+        with self._supervisor.alone(4 * job.turns * sum(c.first_call_s for c in checked)):
+            started_s = time.perf_counter()
             peak = probe.peak_flops_per_s()
             for _ in range(job.turns):
-                for candidate, samples in zip(ready, turns, strict=True):
-                    samples.append(_turn(candidate, job, probe))
-                peak = max(peak, probe.peak_flops_per_s())
+                for candidate, samples in zip(checked, turns, strict=True):
+                    samples.append(self._turn(candidate, job, probe))
+                peak = max(peak, probe.peak_flops_per_s(bursts=1))
             speeds = probe.speeds(peak)
-            self._phases_s["timing"] += time.perf_counter() - started  # type: ignore[assignment]
-        timings = []
-        with self._phase("storage", Status.BUILD_FAILED):
-            for candidate, samples in zip(ready, turns, strict=True):
-                # Noise only ever slows a turn down, and it comes in spells.
-                candidate.build.latency_s = latency_s = min(map(statistics.median, samples))
-                program = (
-                    candidate.build.program.to_json() if latency_s < job.keep_below_s else None
-                )
-                timings.append(Timing(latency_s, [s for turn in samples for s in turn], program))
-        fastest = sorted(bench.builds.items(), key=lambda item: item[1].latency_s)
-        bench.builds = dict(fastest[:_KEPT_BUILDS])
-        return Outcome(Status.OK, None, tuple(timings), speeds, dict(self._phases_s))
+            self._phases_s["timing"] += time.perf_counter() - started_s
+        return turns, speeds
+
+    def _turn(self, candidate: _Checked, job: Job, probe: Probe) -> list[float]:
+        """Seconds for each call, from a few milliseconds of them."""
+        evicted = candidate.constants if job.spec.cold else []
+
+        def sample(calls: int) -> float:
+            for array in evicted:
+                self._native.evict(array)
+            if evicted:
+                probe.wake()
+            return max(candidate.call(calls), 1e-9)
+
+        warming_s = sample(1)
+        if warming_s > 0.05 and warming_s > _CLEAR_LOSER * job.best_s:
+            return [warming_s]  # too long for a cold cache to be the cause
+        ends_s = time.perf_counter() + _TURN_S
+        samples = [sample(1)]
+        calls = 1 if evicted else max(1, int(_SAMPLE_S / samples[0]))
+        samples = [sample(calls)] if calls > 1 else samples
+        while min(samples) < _CLEAR_LOSER * job.best_s and len(samples) < 15:
+            if time.perf_counter() > ends_s and len(samples) >= (3 if samples[0] < 0.05 else 1):
+                break
+            samples.append(sample(calls))
+        return samples
 
 
-def _compile(func: tvm.tirx.PrimFunc, cpu: Cpu) -> Any:
-    return build(func, cpu, checks_arguments=False)[str(func.attrs["global_symbol"])]
-
-
-def _turn(candidate: _Ready, job: Job, probe: Probe) -> list[float]:
-    """Seconds for each call, from a few milliseconds of them."""
-    call, cold = candidate.call, job.spec.cold and candidate.constants
-
-    def sample(calls: int) -> float:
-        if cold:
-            tvm.get_global_func("cache_flush_cpu_non_first_arg")(0, *candidate.constants)
-            probe.wake()
-        started = time.perf_counter()
-        for _ in range(calls):
-            call()
-        return (time.perf_counter() - started) / calls
-
-    warming_s = sample(1)
-    if warming_s > 0.05 and warming_s > _CLEAR_LOSER * job.best_s:
-        return [warming_s]  # too long for a cold cache to be the cause
-    ends = time.perf_counter() + _TURN_S
-    samples = [sample(1)]
-    calls = 1 if cold else max(1, int(_SAMPLE_S / samples[0]))
-    samples = [sample(calls)] if calls > 1 else samples
-    while min(samples) < _CLEAR_LOSER * job.best_s and len(samples) < 15:
-        if time.perf_counter() > ends and len(samples) >= (3 if samples[0] < 0.05 else 1):
-            break
-        samples.append(sample(calls))
-    return samples
+def _timing(job: Job, candidate: _Checked, turns: list[list[float]]) -> Timing:
+    # Noise only ever slows a turn down, and it comes in spells.
+    latency_s = min(map(statistics.median, turns))
+    if latency_s > 1.1 * job.best_s:  # no final is likely to want it again
+        candidate.kernel.discard()
+    program = candidate.program.to_json() if latency_s < job.keep_below_s else None
+    return Timing(latency_s, [sample for turn in turns for sample in turn], program)

@@ -1,16 +1,11 @@
-"""Whole networks, built from the kernels in a database.
+"""From programs to a library: one kernel's, or a whole network's.
 
-programs   the schedule that each layer gets: its best record, or the prior's best
-plan       where every tensor lives, in one arena and one block of weights
-memory     those two blocks, on huge pages
-entry      the generated function that calls the kernels in turn
-compiler   `compile_model`, which puts those together
-model      the result: call it, export it, profile it
+compiler   `compile_model`, and `kernels` has `compile`
+targets    the CPUs that a library is for
+programs   the schedule that each layer gets: its best record, or the search's first pick
+network    a lowered graph as a plan: its steps, and where every tensor lives
+weights    the constants, packed and stored once
+plan       a plan as plain data; `tables` writes that as C
+linking    kernels, tables, weights and the runtime, as one shared library
 apply      `ApplyDatabase`, for a Relax pipeline of one's own
 """
-
-from tuner.model.apply import ApplyDatabase
-from tuner.model.compiler import compile_model
-from tuner.model.model import Model, load_model
-
-__all__ = ["ApplyDatabase", "Model", "compile_model", "load_model"]

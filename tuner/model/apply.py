@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Mapping
 
 import tvm
 import tvm_ffi
 from tvm import relax, tirx
 
+from space import codegen
 from space.cpu import Cpu, detect
-from space.program import Program, build, entry
+from space.program import Program, entry
 from tasks.graph.extraction import CallTasks, calls_in
 from tasks.graph.graph import kernels_of
 from tasks.graph.lowering import lower_module
+from tuner.model.network import Packer
 from tuner.model.programs import Location, choose_programs
-from tuner.runtime.threads import use_threads
+from tuner.model.weights import Weights
+from tuner.runtime import host
 
 
 def ApplyDatabase(
@@ -36,19 +38,19 @@ def ApplyDatabase(
     def apply(mod: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
         mod = lower_module(mod)
         tasks = CallTasks(kernels_of(mod))
-        programs = choose_programs(tasks.of_each(calls_in(mod)), db, threads, machine, exact)
+        cpu = detect(host.tuning_threads(threads))
+        programs = choose_programs(tasks.of_each(calls_in(mod)), db, cpu, threads, machine, exact)
         if not programs:
             return mod
-        cpu = detect(threads)
-        use_threads(cpu.threads)
-        replacer = _Replacer(mod, tasks, programs, cpu)
+        host.size_tvm_pool(cpu.threads)
+        replacer = _Replacer(mod, tasks, programs)
         for symbol, function in mod.functions_items():
             if isinstance(function, relax.Function):
                 replacer.builder_.update_func(symbol, replacer.visit_expr(function))
         tidy = [relax.transform.CanonicalizeBindings(), relax.transform.DeadCodeElimination()]
         mod = tvm.transform.Sequential(tidy)(replacer.builder_.get())
         earlier = mod.attrs.get("external_mods", []) if mod.attrs else []
-        library = build(tvm.IRModule(replacer.kernels), cpu)
+        library = _packed_functions(replacer.kernels, cpu)
         return mod.with_attr("external_mods", [*earlier, library])
 
     return tvm.transform.module_pass(apply, opt_level=0, name="ApplyDatabase")
@@ -57,12 +59,12 @@ def ApplyDatabase(
 @relax.expr_functor.mutator
 class _Replacer(relax.PyExprMutator):
     def __init__(
-        self, mod: tvm.IRModule, tasks: CallTasks, programs: Mapping[str, Program], cpu: Cpu
+        self, mod: tvm.IRModule, tasks: CallTasks, programs: Mapping[str, Program]
     ) -> None:
         super().__init__(mod)
         self.tasks, self.programs = tasks, programs
         self.kernels: dict[str, tirx.PrimFunc] = {}
-        self.packer = functools.cache(lambda program: build(program.pack, cpu))
+        self.packer = Packer(list(programs.values()), Weights())
 
     def visit_call_(self, call: relax.Call) -> relax.Expr:
         task, result_ty = self.tasks.of(call), call.ty
@@ -73,7 +75,7 @@ class _Replacer(relax.PyExprMutator):
         kernel = _outputs_last(program, len(operands))
         # Symbols are global once exported, so equal names must mean equal code.
         symbol = f"{task.name}_{tvm_ffi.structural_hash(kernel) % 2**32:08x}"
-        self.kernels[symbol] = entry(kernel, symbol)
+        self.kernels[symbol] = entry(codegen.passing_nan(kernel), symbol)
         arguments = [operands[i] for i in program.arguments if i < len(operands)]
         results = list(result_ty.fields) if isinstance(result_ty, relax.TupleType) else result_ty
         return relax.call_dps_packed(symbol, arguments + self._packed(program, operands), results)
@@ -81,9 +83,16 @@ class _Replacer(relax.PyExprMutator):
     def _packed(self, program: Program, operands: list[relax.Expr]) -> list[relax.Expr]:
         if program.pack is None:
             return []
-        packed = [tvm.runtime.empty(shape, dtype) for shape, dtype in program.packed]
-        self.packer(program)["pack"](*(operands[i].value for i in program.pack_arguments), *packed)
-        return [relax.const(tensor) for tensor in packed]
+        packed = self.packer.pack(program, [operands[i] for i in program.pack_arguments])
+        return [relax.const(tvm.runtime.tensor(array)) for array in packed]
+
+
+def _packed_functions(kernels: Mapping[str, tirx.PrimFunc], cpu: Cpu) -> tvm.runtime.Module:
+    """In TVM's calling convention, without the passes that would undo the sketches' work."""
+    config = {"tirx.disable_cse_tir": True, "tirx.disable_storage_rewrite": True}
+    # This pass mistakes a vector index for an extent.
+    with tvm.transform.PassContext(config=config, disabled_pass=["s_tir.CompactBufferAllocation"]):
+        return tirx.build(tvm.IRModule(dict(kernels)), cpu.target())
 
 
 def _outputs_last(program: Program, operands: int) -> tirx.PrimFunc:

@@ -3,28 +3,26 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-import numpy as np
 import tvm
 from tvm import relax
 
-from space.cpu import Cpu, detect
-from space.program import build, entry
-from tasks.graph import expressions as ex
-from tasks.graph.extraction import CallTasks, Shapes, index_extents, lower_onnx, read_onnx
+from space.cpu import detect
+from tasks.graph.extraction import CallTasks, Shapes, lower_onnx, read_onnx
 from tasks.graph.graph import Graph
 from tasks.graph.lowering import lower
 from tasks.task import merge
 from tuner.errors import InputError
-from tuner.model.entry import network_module
-from tuner.model.memory import new_block, view
-from tuner.model.model import MANIFEST_FORMAT, Model
-from tuner.model.plan import Plan, Slot
+from tuner.measure import toolchain
+from tuner.model.linking import Contents
+from tuner.model.network import Network, Packer
 from tuner.model.programs import Location, choose_programs
-from tuner.runtime.arrays import as_tensor
-from tuner.runtime.threads import use_threads
+from tuner.model.targets import NATIVE, target_cpus
+from tuner.model.weights import Weights
+from tuner.runtime import host
+from tuner.runtime.model import Model
 
 
 def compile_model(
@@ -34,43 +32,47 @@ def compile_model(
     threads: int | None = None,
     machine: str | None = None,
     exact: bool = False,
+    *,
+    targets: Iterable[str] = (NATIVE,),
 ) -> Model:
     """Builds an ONNX file, or a Relax module's `main`, from the best records in `db`.
 
     `shapes` fixes the ONNX inputs that have dynamic axes, as it did for tuning. A kernel without a
-    record gets the schedule that the cost model's prior likes best, and a warning names it.
+    record gets the search's first pick, and a warning names it. The library has code for each of
+    `targets`, and picks one when it is loaded.
     """
-    graph, output_names, extents = _read(source, shapes)
+    cpus = target_cpus(targets, host.tuning_threads(threads))
+    if machine is not None and len(cpus) > 1:
+        raise InputError("machine names the records of one CPU; give it with one target.")
+    toolchain.compiler(cpus[0].architecture)  # to say at once if there is none
+    graph, output_names = _read(source, shapes)
     calls = CallTasks(graph.kernels)
     tasks = {var: task for var, call in graph.bindings.items() if (task := calls.of(call))}
-    plan = Plan(graph, tasks, choose_programs(tasks.values(), db, threads, machine, exact))
-    cpu = detect(threads)
+
+    weights, networks = Weights(), {}
+    for cpu in cpus:
+        programs = choose_programs(tasks.values(), db, cpu, threads, machine, exact)
+        packer = Packer(list(programs.values()), weights)
+        networks[cpu] = Network(graph, output_names, tasks, programs, packer)
     task_names = {task.key: task.name for task in merge(tasks.values())}
-    output_names = output_names or [f"output{i}" for i in range(len(plan.outputs))]
-    manifest = {
-        "kind": "model",
-        "model_format": MANIFEST_FORMAT,
-        "threads": cpu.threads,
-        "arena_bytes": plan.arena_bytes,
-        "inputs": [
-            _port(param.name, slot) | {"index_extent": extents.get(param)}
-            for param, slot in zip(graph.params, plan.inputs, strict=True)
-        ],
-        "outputs": [_port(*port) for port in zip(output_names, plan.outputs, strict=True)],
-        "layers": [[step.name, task_names[step.task.key], step.task.flops] for step in plan.steps],
-    }
-    # Model checks its inputs, and the plan supplies every other argument.
-    library = build(network_module(plan), cpu, checks_arguments=False)
-    return Model(library, manifest, _pack_weights(plan, cpu), cpu)
+    manifest = _manifest(graph, networks[cpus[0]], task_names)
+    plans = {cpu: [network.plan] for cpu, network in networks.items()}
+    contents = Contents(targets=plans, manifest=manifest, weights=weights)
+
+    if any(map(detect(1).runs_code_for, cpus)):
+        return Model.from_library(contents.load(), manifest, contents.export)
+    names = ", ".join(cpu.name for cpu in cpus)
+    reason = f"the model is compiled for {names}, which this CPU cannot run; export it."
+    return Model(manifest, reason, cpus[0].threads, contents.export)
 
 
 def _read(
     source: str | os.PathLike[str] | tvm.IRModule, shapes: Shapes | None
-) -> tuple[Graph, Sequence[str], dict[relax.Var, int]]:
-    """The lowered graph, its outputs' names if it has any, and the limits of its index inputs."""
+) -> tuple[Graph, Sequence[str]]:
+    """The lowered graph, and its outputs' names if it has any."""
     if isinstance(source, str | os.PathLike):
         graph, names = read_onnx(source, shapes)
-        return lower_onnx(graph, source), names, index_extents(graph)
+        return lower_onnx(graph, source), names
     if not isinstance(source, tvm.IRModule):
         raise InputError(
             f"source is a {type(source).__name__}; pass an ONNX file's path or a Relax IRModule."
@@ -80,36 +82,21 @@ def _read(
     if "main" not in source or not isinstance(source["main"], relax.Function):
         raise InputError("the module has no Relax function 'main'; give the network that name.")
     graph = Graph.from_function(source["main"], source)
-    return lower(graph), (), index_extents(graph)
+    return lower(graph), ()
 
 
-def _port(name: str, slot: Slot) -> dict[str, Any]:
+def _manifest(graph: Graph, network: Network, task_names: dict[str, str]) -> dict[str, Any]:
+    ports: list[dict[str, Any]] = [
+        {"name": port.name, "shape": list(port.shape), "dtype": port.dtype}
+        for port in network.plan.ports
+    ]
+    for port, param in zip(ports, graph.params, strict=False):
+        extents = (check.extent for check in graph.index_checks if check.indices == param)
+        port["index_extent"] = min(extents, default=None)
     return {
-        "name": name,
-        "shape": list(slot.shape),
-        "dtype": slot.dtype,
-        "block": slot.extent.block,
-        "offset_bytes": slot.extent.offset_bytes,
+        "kind": "model",
+        "inputs": ports[: len(graph.params)],
+        "outputs": ports[len(graph.params) :],
+        "steps": len(network.plan.steps),
+        "layers": [layer | {"task": task_names[layer["task"]]} for layer in network.layers],
     }
-
-
-def _pack_weights(plan: Plan, cpu: Cpu) -> np.ndarray:
-    weights = new_block(plan.weights_bytes)
-    weights.fill(0)  # the gaps are exported too
-
-    def array(slot: Slot) -> np.ndarray:
-        return view(weights, slot.extent.offset_bytes, slot.shape, slot.dtype)
-
-    for constant, slot in plan.constants.items():
-        array(slot)[...] = ex.array_of(constant)
-    if plan.packings:
-        programs = dict.fromkeys(packing.program for packing in plan.packings.values())
-        symbols = {program: f"pack{i}" for i, program in enumerate(programs)}
-        functions = {symbol: entry(program.pack, symbol) for program, symbol in symbols.items()}
-        library = build(tvm.IRModule(functions), cpu)
-        use_threads(cpu.threads)
-        for packing in plan.packings.values():
-            sources = [constant.value for constant in packing.constants]
-            packed = [as_tensor(array(slot)) for slot in packing.packed]
-            library[symbols[packing.program]](*sources, *packed)
-    return weights

@@ -2,26 +2,19 @@
 
 from __future__ import annotations
 
-import dataclasses
-import math
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
-import tvm
-from tvm import tirx
 
-from space.analysis import expressions as ex
-from space.cpu import Cpu, detect
-from space.program import Program, build
-from tasks.task import Task, numpy_dtype
 from tuner.errors import InputError
-from tuner.runtime import arrays, library
-from tuner.runtime.threads import use_threads
+from tuner.runtime import arrays
+from tuner.runtime.library import BAD_INPUT, NOT_READ, OK, Function, Library
 
-_Tensor = tvm.runtime.Tensor
+# A kernel's library has these plans. The first is for C, and takes the parameters that are free.
+WHOLE_CALL, MAIN, PACK = range(3)
 
 
 @dataclass(frozen=True)
@@ -36,7 +29,7 @@ class Parameter:
         """`given` as a NumPy array of the right type. `sizes` collects the symbolic extents."""
         try:
             array = arrays.as_numpy(given)
-        except (TypeError, ValueError, AttributeError, BufferError):
+        except (TypeError, ValueError, AttributeError, BufferError, RuntimeError):
             raise InputError(
                 f"argument {self.name} is a {type(given).__name__} that cannot be read; "
                 "pass a NumPy, TVM or DLPack array on the CPU."
@@ -47,7 +40,7 @@ class Parameter:
         wanted = tuple(sizes.get(n, n) if isinstance(n, str) else n for n in self.shape)
         if array.shape != wanted:
             raise InputError(f"argument {self.name} has shape {array.shape}; pass {wanted}.")
-        if array.dtype != numpy_dtype(self.dtype):
+        if array.dtype != arrays.numpy_dtype(self.dtype):
             raise InputError(f"argument {self.name} has dtype {array.dtype}; pass {self.dtype}.")
         if self.is_output and not array.flags.writeable:
             raise InputError(f"argument {self.name} is read-only; pass an array to write into.")
@@ -65,132 +58,100 @@ class Signature:
     threads: int
     script: str
 
+    @classmethod
+    def from_dict(cls, fields: dict[str, Any]) -> Signature:
+        parameters = [Parameter(**parameter) for parameter in fields["parameters"]]
+        return replace(cls(**fields), parameters=parameters)
 
-class Kernel:
-    """Call it with the PrimFunc's own arguments, less the bound ones. Outputs are filled in."""
 
-    def __init__(
-        self,
-        module: tvm.runtime.Module,
-        signature: Signature,
-        cpu: Cpu,
-        bound: Mapping[int, np.ndarray | None] = {},
-        packed: Sequence[np.ndarray] | None = None,
-    ) -> None:
-        self._module, self._signature, self._cpu = module, signature, cpu
-        self._main = module["main"]
-        self._bound = dict(bound)  # None for a constant that lives on in `packed` alone
-        self._packed = [] if not signature.packed else packed
-        self._free = [i for i in range(len(signature.parameters)) if i not in bound]
-        self._tensors = {i: arrays.as_tensor(a) for i, a in bound.items() if a is not None}
-        self._packed_tensors = [arrays.as_tensor(array) for array in self._packed or ()]
-        # A direct call passes the caller's tensors on, so TVM must see and check each of them.
-        free = [signature.parameters[i] for i in self._free]
-        is_static = all(isinstance(n, int) for parameter in free for n in parameter.shape)
-        self._is_direct = is_static and self._packed is not None
-        self._is_direct &= set(self._free) <= set(signature.arguments)
-        if self._is_direct:
-            self._call = [self._tensors.get(i) for i in signature.arguments] + self._packed_tensors
-            self._slots = [
-                (
-                    signature.arguments.index(i),
-                    math.prod(p.shape) * ex.bytes_of(p.dtype),
-                    p.is_output,
-                )
-                for i, p in zip(self._free, free, strict=True)
-            ]
+@dataclass(frozen=True)
+class Constants:
+    """What a kernel holds."""
+
+    bound: Mapping[int, np.ndarray | None]  # None for one that lives on in `packed` alone
+    packed: Sequence[np.ndarray] | None  # None until all that the packing reads is bound
 
     @classmethod
-    def of(cls, task: Task, program: Program, cpu: Cpu) -> Kernel:
-        outputs, constants = task.outputs, task.constant_positions
-        parameters = [
-            Parameter(
-                str(param.name),
-                [n.value if isinstance(n, tirx.IntImm) else str(n) for n in param.ty.shape],
-                ex.buffer_dtype(param),
-                position in outputs,
-                position in constants,
-            )
-            for position, param in enumerate(task.func.params)
+    def stored(cls, manifest: Mapping[str, Any], stored: Sequence[np.ndarray]) -> Constants:
+        kept = dict(zip(manifest["kept"], stored, strict=False))
+        bound = {position: kept.get(position) for position in manifest["bound"]}
+        return cls(bound, stored[len(kept) :] if manifest["is_packed"] else None)
+
+
+@dataclass(frozen=True)
+class KernelCode:
+    signature: Signature
+    main: Function
+    pack: Function | None
+    export: Callable[[str | os.PathLike[str], Constants], None] | None = None
+
+    @classmethod
+    def of(cls, library: Library, signature: Signature) -> KernelCode:
+        pack = library.function(PACK) if signature.packed else None
+        return cls(signature, library.function(MAIN), pack)
+
+
+class Kernel:
+    """Call it with the PrimFunc's own arguments, less the bound ones. Outputs are filled in.
+
+    Threads may share a kernel, and their calls run side by side.
+    """
+
+    def __init__(self, code: KernelCode, constants: Constants | None = None) -> None:
+        signature = code.signature
+        constants = constants or Constants({}, None if signature.packed else [])
+        self._open: tuple[KernelCode, Constants] | None = code, constants
+        self._free = [i for i in range(len(signature.parameters)) if i not in constants.bound]
+        self._direct: Callable[[tuple[Any, ...]], int] = _not_read
+        if constants.packed is not None and set(self._free) <= set(signature.arguments):
+            own = [constants.bound.get(i) for i in signature.arguments]
+            self._direct = code.main.direct([*own, *constants.packed])
+
+    @classmethod
+    def from_library(cls, library: Library, manifest: Mapping[str, Any]) -> Kernel:
+        stored = [
+            library.weights(offset, size).view(arrays.numpy_dtype(dtype)).reshape(shape)
+            for offset, size, shape, dtype in manifest["arrays"]
         ]
-        shapes = program.arguments, program.pack_arguments, program.packed
-        signature = Signature(parameters, *shapes, cpu.threads, program.script())
-        return cls(build(program.module(), cpu), signature, cpu)
+        code = KernelCode.of(library, Signature.from_dict(manifest["signature"]))
+        return cls(code, Constants.stored(manifest, stored))
 
     def __call__(self, *given: Any) -> None:
-        use_threads(self._signature.threads)
-        if self._is_direct and len(given) == len(self._slots) and self._call_directly(given):
+        direct = self._direct  # held, in case another thread closes the kernel meanwhile
+        if (status := direct(given)) == OK:
             return
-        parameters = self._signature.parameters
+        code, constants = self._parts()
+        if status not in (NOT_READ, BAD_INPUT):
+            code.main.raise_for(status)
+        parameters = code.signature.parameters
         if len(given) != len(self._free):
             names = ", ".join(parameters[i].name for i in self._free)
             raise InputError(f"the kernel got {len(given)} arguments; pass {names}.")
         sizes: dict[str, int] = {}
-        for position, array in self._bound.items():
-            if array is not None:
-                parameters[position].view(array, sizes)
+        held = {
+            i: parameters[i].view(a, sizes) for i, a in constants.bound.items() if a is not None
+        }
         views = {i: parameters[i].view(a, sizes) for i, a in zip(self._free, given, strict=True)}
-        usable = {i: self._usable(i, views) for i in views}
-        tensors = self._tensors | {i: arrays.as_tensor(array) for i, array in usable.items()}
-        packed = self._packed_tensors
-        if self._packed is None:
-            packed = [arrays.as_tensor(array) for array in self._pack(tensors)]
-        self._main(*(tensors[i] for i in self._signature.arguments), *packed)
-        for position, array in usable.items():
-            if parameters[position].is_output and array is not views[position]:
-                views[position][...] = array
-
-    def _call_directly(self, given: Sequence[Any]) -> bool:
-        """Run on aligned TVM tensors that do not overlap. False if they need more care."""
-        call, spans = self._call.copy(), []  # type: ignore[var-annotated]
-        for tensor, (slot, size, is_output) in zip(given, self._slots, strict=True):
-            if type(tensor) is not _Tensor or (start := tensor.data_ptr()) % arrays.ALIGNMENT_BYTES:
-                return False
-            for other_start, other_end, other_is_output in spans:
-                if (
-                    start < other_end
-                    and other_start < start + size
-                    and (is_output or other_is_output)
-                ):
-                    return False
-            spans.append((start, start + size, is_output))
-            call[slot] = tensor
-        try:
-            self._main(*call)
-        except (TypeError, ValueError):  # TVM checks shapes and types before it runs anything
-            return False
-        return True
-
-    def _usable(self, position: int, views: Mapping[int, np.ndarray]) -> np.ndarray:
-        array = views[position]
-        others = (other for i, other in views.items() if i != position)
-        is_output = self._signature.parameters[position].is_output
-        overlaps = is_output and any(np.may_share_memory(array, other) for other in others)
-        return array if arrays.is_usable(array) and not overlaps else arrays.aligned_copy(array)
-
-    def _pack(self, tensors: Mapping[int, Any]) -> list[np.ndarray]:
-        packed = [arrays.empty(shape, dtype) for shape, dtype in self._signature.packed]
-        use_threads(self._signature.threads)
-        constants = (tensors[i] for i in self._signature.pack_arguments)
-        self._module["pack"](*constants, *map(arrays.as_tensor, packed))
-        return packed
+        dense = held | {i: arrays.dense(view) for i, view in views.items()}
+        packed = _pack(code, dense) if constants.packed is None else constants.packed
+        code.main([*(dense[i] for i in code.signature.arguments), *packed])
+        for position, view in views.items():
+            if parameters[position].is_output and dense[position] is not view:
+                view[...] = dense[position]
 
     def bind(self, /, *positional: Any, **named: Any) -> Kernel:
         """A kernel that holds a packed copy of these constants, and takes the other arguments.
 
         Positional constants go in parameter order.
         """
-        signature = self._signature
+        code, constants = self._parts()
+        signature = code.signature
         parameters = signature.parameters
         unbound = [i for i in self._free if parameters[i].is_constant]
         names = [parameters[i].name for i in unbound]
-        offer = (
-            f"the unbound constants are {', '.join(names)}"
-            if names
-            else (
-                "it has no unbound constants: tune a Task(func, constants=...) that declares them"
-            )
-        )
+        offer = "it has no unbound constants: tune a Task(func, constants=...) that declares them"
+        if names:
+            offer = f"the unbound constants are {', '.join(names)}"
         if len(positional) > len(unbound):
             raise InputError(f"bind got {len(positional)} arrays; {offer}.")
         given = dict(zip(unbound, positional, strict=False))
@@ -200,43 +161,48 @@ class Kernel:
             if name not in names or unbound[names.index(name)] in given:
                 raise InputError(f"the kernel cannot bind {name}; {offer}.")
             given[unbound[names.index(name)]] = array
+
         copies = {i: arrays.aligned_copy(parameters[i].view(a, {})) for i, a in given.items()}
-        bound: dict[int, np.ndarray | None] = self._bound | copies
-        packed = self._packed
-        if packed is None and set(signature.pack_arguments) <= set(bound):
-            packed = self._pack(self._tensors | {i: arrays.as_tensor(a) for i, a in copies.items()})
-        if packed is not None:
+        bound: dict[int, Any] = {**constants.bound, **copies}
+        if constants.packed is None and set(signature.pack_arguments) <= set(bound):
+            constants = replace(constants, packed=_pack(code, bound))
+        if constants.packed is not None:
             bound = {i: array if i in signature.arguments else None for i, array in bound.items()}
-        return Kernel(self._module, signature, self._cpu, bound, packed)
+        return Kernel(code, replace(constants, bound=bound))
 
     def script(self) -> str:
         """The scheduled program as TVMScript."""
-        return self._signature.script
+        return self._parts()[0].signature.script
 
     def export(self, path: str | os.PathLike[str]) -> None:
-        """Write a shared library for `tuner.load`, with whatever is bound."""
-        if not self._module.is_compilation_exportable():
+        """Write a shared library, with whatever is bound, for `tuner.load` and for C."""
+        code, constants = self._parts()
+        if code.export is None:
             raise InputError("this kernel came from tuner.load; copy the file that it came from.")
-        kept = {i: array for i, array in self._bound.items() if array is not None}
-        manifest = {
-            "kind": "kernel",
-            "signature": dataclasses.asdict(self._signature),
-            "bound": list(self._bound),
-            "kept": list(kept),
-            "is_packed": self._packed is not None,
-        }
-        library.export(
-            self._module, path, manifest, self._cpu, [*kept.values(), *(self._packed or ())]
-        )
+        code.export(path, constants)
 
-    @classmethod
-    def restore(
-        cls, module: tvm.runtime.Module, manifest: Mapping[str, Any], stored: Sequence[np.ndarray]
-    ) -> Kernel:
-        fields = manifest["signature"]
-        parameters = [Parameter(**parameter) for parameter in fields["parameters"]]
-        signature = Signature(**fields | {"parameters": parameters})
-        kept = dict(zip(manifest["kept"], stored, strict=False))
-        bound = {position: kept.get(position) for position in manifest["bound"]}
-        packed = stored[len(kept) :] if manifest["is_packed"] else None
-        return cls(module, signature, detect(signature.threads), bound, packed)
+    def close(self) -> None:
+        """Let go of the library. It is unloaded once no call and no other kernel uses it."""
+        self._open, self._direct = None, _not_read
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _parts(self) -> tuple[KernelCode, Constants]:
+        if (parts := self._open) is None:
+            raise InputError("the kernel is closed; load or compile it again.")
+        return parts
+
+
+def _not_read(given: tuple[Any, ...]) -> int:
+    return NOT_READ
+
+
+def _pack(code: KernelCode, given: Mapping[int, np.ndarray]) -> list[np.ndarray]:
+    assert code.pack is not None
+    packed = [arrays.empty(shape, dtype) for shape, dtype in code.signature.packed]
+    code.pack([*(given[i] for i in code.signature.pack_arguments), *packed])
+    return packed

@@ -1,107 +1,170 @@
-"""One file for compiled code: a shared library, followed by a zip of its manifest and arrays.
-
-The dynamic loader ignores what follows the library, and zip readers what precedes the archive.
-So the manifest can be checked before any of the code is loaded.
-"""
+"""An open library, and calls of its plans. The structures here mirror those of c/python.c."""
 
 from __future__ import annotations
 
-import json
+import ctypes
+import functools
+import itertools
 import os
-import platform
-import tempfile
-import zipfile
-from collections.abc import Iterable, Sequence
-from pathlib import Path
-from typing import Any
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, BinaryIO, Protocol
 
 import numpy as np
-import tvm
 
-from space.cpu import Cpu, detect
 from tuner.errors import InputError
-from tuner.runtime import arrays as aligned
+from tuner.runtime.arrays import DTYPE_NUMBERS
 
-_FORMAT = 1
-# The features that LLVM generates instructions for. The rest are for systems code or are hints.
-_INSTRUCTION_SETS = (
-    *("avx", "sse", "ssse", "fma", "f16c", "bmi", "lzcnt", "popcnt", "movbe", "gfni"),
-    *("neon", "dotprod", "i8mm", "sve", "bf16", "fullfp16"),
+FORMAT = 2
+MANIFEST_SECTION = ".tuner.manifest"
+NOT_READ, OK, BAD_INPUT, UNSUPPORTED, NO_MEMORY = -1, 0, 1, 2, 3
+
+_INTERPRETER_FUNCTIONS = (
+    *("PyTuple_Size", "PyTuple_GetItem", "PyObject_CallMethodObjArgs", "PyCapsule_GetPointer"),
+    *("Py_DecRef", "PyErr_Clear", "PyEval_SaveThread", "PyEval_RestoreThread"),
 )
+_DLPACK_METHOD = "__dlpack__"
+_INTERPRETER = (ctypes.c_void_p * (len(_INTERPRETER_FUNCTIONS) + 1))(
+    *(ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p) for name in _INTERPRETER_FUNCTIONS),
+    id(_DLPACK_METHOD),
+)
+_loads = itertools.count()
+dlclose = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)(("dlclose", ctypes.CDLL(None)))
+
+# Takes the open ports' arrays, and gives a status. Nothing has run if that is NOT_READ.
+DirectCall = Callable[[tuple[Any, ...]], int]
 
 
-def missing_instructions(features: Iterable[str]) -> list[str]:
-    lacking = set(features) - detect().features
-    return sorted(feature for feature in lacking if feature.startswith(_INSTRUCTION_SETS))
+class Function(Protocol):
+    """A plan of a library. It takes an array for each of its ports, and fills the outputs."""
+
+    def __call__(
+        self, arrays: Sequence[np.ndarray], step_seconds: np.ndarray | None = None, /
+    ) -> None:
+        """The arrays are dense. `step_seconds` gets the time of each step."""
+
+    def direct(self, fixed: Sequence[np.ndarray | None]) -> DirectCall:
+        """A quicker call, on any DLPack arrays, of the ports that are None here."""
+
+    def raise_for(self, status: int) -> None: ...
 
 
-def export(
-    module: tvm.runtime.Module,
-    path: str | os.PathLike[str],
-    manifest: dict[str, Any],
-    cpu: Cpu,
-    arrays: Sequence[np.ndarray] = (),
-) -> None:
-    """Write the library in one step: an older file at `path` survives a failure."""
-    path = Path(path)
-    header = {
-        "format": _FORMAT,
-        "cpu": cpu.name,
-        "architecture": cpu.triple.partition("-")[0],
-        "features": sorted(cpu.features),
-        "arrays": [(array.shape, array.dtype.name) for array in arrays],
-        "manifest": manifest,
-    }
-    if tvm.support.cc.get_cc() is None:
-        raise InputError(f"{path}: exporting needs a C linker; install gcc or clang.")
-    try:
-        with tempfile.TemporaryDirectory(dir=path.parent, prefix=".tuner-") as folder:
-            draft = Path(folder, "library.so")
-            module.export_library(str(draft))
-            with zipfile.ZipFile(draft, "a") as archive:
-                archive.writestr("header.json", json.dumps(header))
-                for number, array in enumerate(arrays):
-                    archive.writestr(f"arrays/{number}", array.tobytes())
-            draft.replace(path)
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}; give a file in a writable folder.") from None
+class _Tensor(ctypes.Structure):
+    _fields_ = (
+        ("data", ctypes.c_void_p),
+        ("dtype", ctypes.c_int32),
+        ("rank", ctypes.c_int32),
+        ("shape", ctypes.c_void_p),
+    )
 
 
-def read(
-    path: str | os.PathLike[str],
-) -> tuple[tvm.runtime.Module, dict[str, Any], list[np.ndarray]]:
-    """The code, the manifest and the arrays of an exported file that this CPU can run."""
-    path = Path(path)
-    try:
-        with zipfile.ZipFile(path) as archive:
-            header = json.loads(archive.read("header.json"))
-            _check(path, header)
-            arrays = [aligned.empty(shape, dtype) for shape, dtype in header["arrays"]]
-            for number, array in enumerate(arrays):
-                stored = np.frombuffer(archive.read(f"arrays/{number}"), array.dtype)
-                array[...] = stored.reshape(array.shape)
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}; give a file that export wrote.") from None
-    except (zipfile.BadZipFile, KeyError):
-        raise InputError(
-            f"{path} is not a library of tensor-tuner's, or was stripped or cut short; "
-            "export it again."
-        ) from None
-    # The loader remembers libraries by name, and would return an older file of the same path.
-    with tempfile.TemporaryDirectory() as folder:
-        link = Path(folder, "library.so")
-        link.symlink_to(path.resolve())
-        return tvm.get_global_func("ffi.ModuleLoadFromFile")(str(link)), header["manifest"], arrays
+class _Function(ctypes.Structure):
+    _fields_ = (
+        ("python", ctypes.c_void_p),
+        ("plan_index", ctypes.c_int32),
+        ("padding", ctypes.c_int32),
+        ("threads", ctypes.c_int32),
+        ("worker_cpus", ctypes.c_void_p),
+        ("idle", ctypes.c_void_p),
+    )
 
 
-def _check(path: Path, header: dict[str, Any]) -> None:
-    if header["format"] > _FORMAT:
-        raise InputError(f"{path} is from a newer release; upgrade tensor-tuner.")
-    missing = missing_instructions(header["features"])
-    if header["architecture"] != platform.machine():
-        missing = [header["architecture"]]
-    if missing:
-        raise InputError(
-            f"{path} was compiled for {header['cpu']}, and this CPU lacks {', '.join(missing)}; "
-            "tune and export on this machine."
-        )
+class _Call(ctypes.Structure):
+    _fields_ = (
+        ("function", ctypes.POINTER(_Function)),
+        ("tensors", ctypes.POINTER(_Tensor)),
+        ("open_ports", ctypes.c_ssize_t),
+        ("step_seconds", ctypes.c_void_p),
+    )
+
+
+class Library:
+    """The code and the weights of one open file. It is unloaded when nothing refers to it."""
+
+    def __init__(self, file: BinaryIO, label: str, threads: int) -> None:
+        self.threads = threads
+        try:
+            self._code = ctypes.PyDLL(_unused_name(file), os.RTLD_NOW | os.RTLD_LOCAL)
+        except OSError as error:
+            reason = str(error).partition(": ")[2]
+            raise InputError(f"{label} cannot be loaded ({reason}); compile it again.") from None
+        self._functions: list[_Function] = []
+        # At exit, a daemon thread may still be inside a call.
+        weakref.finalize(self, _unload, self._code, self._functions).atexit = False
+        self._code.tuner_error.restype = ctypes.c_char_p
+        self._code.tuner_python_weights.restype = ctypes.c_void_p
+        self.call = self._code.tuner_python_call
+        self.call.argtypes = ctypes.c_void_p, ctypes.py_object
+        self.target_index: int = self._code.tuner_target_index()
+        if self.target_index < 0:
+            raise InputError(f"{label}: {self.last_error()}")
+
+    def last_error(self) -> str:
+        return str(self._code.tuner_error().decode(errors="replace"))
+
+    def function(self, plan_index: int) -> Function:
+        state = _Function(ctypes.addressof(_INTERPRETER), plan_index, threads=self.threads)
+        self._functions.append(state)
+        return _NativeFunction(self, state)
+
+    def weights(self, offset_bytes: int, size_bytes: int) -> np.ndarray:
+        """Some of the mapped bytes, read-only. They keep the library open."""
+        address = self._code.tuner_python_weights() + offset_bytes
+        memory = (ctypes.c_char * size_bytes).from_address(address)
+        memory.library = self  # type: ignore[attr-defined]
+        return np.frombuffer(memoryview(memory).toreadonly(), np.uint8)
+
+
+class _NativeFunction:
+    def __init__(self, library: Library, state: _Function) -> None:
+        self._library, self._state = library, state
+
+    def __call__(
+        self, arrays: Sequence[np.ndarray], step_seconds: np.ndarray | None = None
+    ) -> None:
+        self.raise_for(self._prepared(arrays, step_seconds)(()))
+
+    def direct(self, fixed: Sequence[np.ndarray | None]) -> DirectCall:
+        return self._prepared(fixed, None)
+
+    def raise_for(self, status: int) -> None:
+        if status != OK:
+            kind = {BAD_INPUT: InputError, NO_MEMORY: MemoryError}.get(status, RuntimeError)
+            raise kind(self._library.last_error())
+
+    def _prepared(
+        self, arrays: Sequence[np.ndarray | None], step_seconds: np.ndarray | None
+    ) -> DirectCall:
+        tensors, shapes = (_Tensor * len(arrays))(), []
+        for tensor, array in zip(tensors, arrays, strict=True):
+            tensor.rank = -1
+            if array is not None:
+                shapes.append((ctypes.c_int64 * array.ndim)(*array.shape))
+                tensor.data, tensor.dtype = array.ctypes.data, _dtype_number(array.dtype)
+                tensor.rank, tensor.shape = array.ndim, ctypes.addressof(shapes[-1])
+        seconds = None if step_seconds is None else step_seconds.ctypes.data
+        call = _Call(ctypes.pointer(self._state), tensors, len(arrays) - len(shapes), seconds)
+        prepared = functools.partial(self._library.call, ctypes.c_void_p(ctypes.addressof(call)))
+        prepared.owners = self, call, arrays, shapes  # type: ignore[attr-defined]
+        return prepared
+
+
+@functools.cache
+def _dtype_number(dtype: np.dtype) -> int:
+    return DTYPE_NUMBERS[dtype.name]
+
+
+def _unused_name(file: BinaryIO) -> str:
+    """A path of the open file itself, so that a rename cannot put another in its place.
+
+    The loader answers a name that it has seen with the library that it had then, and descriptors
+    are reused. So each load spells its number into the path, with parts that change nothing.
+    """
+    number = f"{next(_loads):b}".replace("0", "/").replace("1", "./")
+    return f"/proc/self/{number}fd/{file.fileno()}"
+
+
+def _unload(code: ctypes.PyDLL, functions: Sequence[_Function]) -> None:
+    for function in functions:
+        code.tuner_python_close(ctypes.byref(function))
+    dlclose(code._handle)

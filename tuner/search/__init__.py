@@ -1,1 +1,8 @@
-"""Which Config to try next (`strategies`, `transfer`), and for which task (`scheduler`)."""
+"""The one loop, in `loop`, and its parts.
+
+scheduler     which task gets the next trial
+strategies    which Config that trial gets; `transfer` lends it other workloads' winners
+finals        which records are re-timed at the end, and which of them wins
+run_records   what a run reads from its database and writes to it
+lookup        from a task to its stored program; `serving` checks that, or finds another
+"""

@@ -10,6 +10,9 @@ if TYPE_CHECKING:
     from tasks.task import Task
 
 
+PHASES = ("search", "build", "check", "timing", "storage")
+
+
 @dataclass(frozen=True)
 class TaskResult:
     task: Task
@@ -27,7 +30,7 @@ class Result:
     wall_s: float
     ended_by: str  # "time", "trials", "settled", "exhausted" or "interrupt"
     peak_flops_per_s: float | None  # of the FMA probes beside the last timings
-    phases_s: Mapping[str, float]  # search, build, check, timing, storage
+    phases_s: Mapping[str, float]  # by each of PHASES
 
     @property
     def trials(self) -> int:
@@ -43,4 +46,4 @@ class Result:
         latencies = [
             task.count * task.latency_s for task in self.tasks if task.latency_s is not None
         ]
-        return sum(latencies) if len(latencies) == len(self.tasks) else None
+        return sum(latencies) if len(latencies) == len(self.tasks) > 0 else None

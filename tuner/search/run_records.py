@@ -9,14 +9,16 @@ from importlib.metadata import version
 import tvm
 
 import database
+from database.verdicts import disqualify
 from space.analysis.workload import Workload
 from space.cpu import Cpu
 from space.knobs import Config
 from tuner.measure.job import Outcome, Speeds, Timing
+from tuner.search.finals import FINALISTS, Timed
 from tuner.search.lookup import stored_workload
 from tuner.search.settings import Settings
 from tuner.search.strategies import Proposal
-from tuner.search.task_state import TaskState, Timed
+from tuner.search.task_state import TaskState
 
 _STORED_WINNERS = 64
 _STORED_SETTINGS = ("time_s", "trials", "seed", "strategy", "exact")
@@ -26,20 +28,31 @@ class RunRecords:
     """Making one starts a run in the store."""
 
     def __init__(
-        self, store: database.Store, settings: Settings, runs: Sequence[TaskState], cpu: Cpu
+        self, store: database.Store, settings: Settings, states: Sequence[TaskState], cpu: Cpu
     ) -> None:
         self._store, self._exact = store, settings.exact
         chosen = {name: getattr(settings, name) for name in _STORED_SETTINGS}
         versions = version("tensor-tuner"), tvm.__version__
-        tasks = [_described(run, cpu) for run in runs]
+        tasks = [_described(state, cpu) for state in states]
         self._run_id = store.start_run(database.RunInfo(settings.source, chosen, *versions, tasks))
 
-    def incumbent(self, run: TaskState) -> Timed | None:
-        best = self._store.best(run.task.key, run.machine, self._exact)
+    def best(self, state: TaskState) -> Timed | None:
+        best = self._store.best(state.task.key, state.machine, self._exact)
         return Timed.of(best) if best else None
 
-    def history(self, run: TaskState) -> list[database.Record]:
-        return self._store.history(run.task.key, run.machine)
+    def leaders(self, state: TaskState) -> list[Timed]:
+        """The fastest records of any run, whether they were ever in a final or not."""
+        found = self._store.leaders(state.task.key, state.machine, FINALISTS, self._exact)
+        return [Timed.of(record) for record in found]
+
+    def program(self, timed: Timed) -> str | None:
+        return self._store.program(timed.record_id)
+
+    def disqualify(self, timed: Timed, outcome: Outcome) -> None:
+        disqualify(self._store, timed.record_id, outcome.status.value, outcome.reason)
+
+    def history(self, state: TaskState) -> list[database.Record]:
+        return self._store.history(state.task.key, state.machine)
 
     def winners(self) -> Iterator[tuple[Workload, Config]]:
         """Of the workloads tuned last, on any machine."""
@@ -49,14 +62,14 @@ class RunRecords:
                 yield stored_workload(stored), Config.from_dict(record.config)
 
     def add_trial(
-        self, run: TaskState, proposal: Proposal, outcome: Outcome, elapsed_s: float
+        self, state: TaskState, proposal: Proposal, outcome: Outcome, elapsed_s: float
     ) -> int:
         timing = next(iter(outcome.timings), None)
         trial = database.Trial(
             run_id=self._run_id,
-            name=run.task.name,
-            workload=run.task.key,
-            machine=run.machine,
+            name=state.task.name,
+            workload=state.task.key,
+            machine=state.machine,
             config=proposal.config.to_dict(),
             exact=proposal.config.exact,
             status=outcome.status.value,
@@ -90,10 +103,12 @@ class RunRecords:
         self._store.finish_run(self._run_id, wall_s, peak, bandwidth, dict(phases_s))
 
 
-def _described(run: TaskState, cpu: Cpu) -> database.RunTask:
-    task, constants = run.task, list(run.spec.constants)
+def _described(state: TaskState, cpu: Cpu) -> database.RunTask:
+    task, constants = state.task, list(state.task.constant_positions)
     workload = database.Workload(
-        task.key, run.spec.func_json, constants, task.flops, task.bytes_moved
+        task.key, task.workload.func_json, constants, task.flops, task.bytes_moved
     )
-    machine = database.Machine(run.machine, cpu.name, sorted(cpu.features), cpu.threads, task.cache)
+    machine = database.Machine(
+        state.machine, cpu.name, sorted(cpu.features), cpu.threads, task.cache
+    )
     return database.RunTask(task.name, task.count, workload, machine)

@@ -77,6 +77,12 @@ def by_payoff(tasks: Sequence[Progress], may_settle: bool) -> Progress | None:
     return max(tuned, key=lambda progress: progress.payoff)
 
 
+def until_served(tasks: Sequence[Progress], may_settle: bool) -> Progress | None:
+    """One trial at a time for each task that has no kernel yet, and nothing more."""
+    lacking = (t for t in tasks if t.latency_s is None and not (t.is_closed or t.is_settled))
+    return next((task for task in lacking if not task.pending), None)
+
+
 def round_robin(tasks: Sequence[Progress], may_settle: bool) -> Progress | None:
     """The baseline that `by_payoff` has to beat."""
     open_ = [progress for progress in tasks if not progress.is_closed]

@@ -11,9 +11,10 @@ from tuner.errors import InputError
 
 STRATEGIES = ("model", "random")
 _DEFAULT_TIME_S = 60.0
+LATE_S = 1.1  # how far a run may overrun its time, to give every task a first kernel
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Settings:
     time_s: float | None = None
     trials: int | None = None

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from sklearn.metrics import DistanceMetric
 
 from cost_model import features
 from cost_model.features import Features
@@ -24,7 +23,6 @@ _ASKS_PER_GENERATION = 4  # half as many after a gain, which brings a new parent
 _LEADERS = 64
 _TRANSFER_HOPE, _FAMILY_HOPE = 0.1, 0.3  # as the log of a speed-up
 _MOST_MOVES = 32
-_MANHATTAN = DistanceMetric.get_metric("manhattan")
 _MOST_REPLAYED = 64  # of a task's stored records, to learn from
 _SURELY_SLOW_UNSCHEDULED_FLOPS = 1 << 20
 
@@ -216,7 +214,7 @@ class ModelSearch(RandomSearch):
             return np.zeros(len(entries))
         rows = np.array([entry.row for entry in (*entries, *tried)])
         rows /= rows.std(axis=0) + 1e-3
-        distances = _MANHATTAN.pairwise(rows[: len(entries)], rows[len(entries) :])
+        distances = np.abs(rows[: len(entries), None] - rows[len(entries) :]).sum(axis=2)
         return SCORE_PER_LOG * 0.05 * np.exp(-distances / 4).sum(axis=1).clip(max=3)
 
     def _evolve(self, children: int) -> None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 
 import numpy as np
-from sklearn.neighbors import KDTree
 
 from space.analysis import expressions as ex
 from space.analysis.stages import Compute
@@ -37,21 +36,21 @@ def describe(workload: Workload) -> list[float]:
 
 class Winners:
     def __init__(self) -> None:
-        self._winners: dict[str, tuple[list[float], Config]] = {}
-        self._tree: KDTree | None = None
+        self._places: dict[str, list[float]] = {}
+        self._configs: dict[str, Config] = {}
 
     def add(self, workload: Workload, config: Config) -> None:
         if config.groups:
-            known = self._winners.get(workload.key)
-            self._winners[workload.key] = (known[0] if known else describe(workload)), config
-            self._tree = self._tree if known else None
+            self._configs[workload.key] = config
+            if workload.key not in self._places:
+                self._places[workload.key] = describe(workload)
 
     def nearest(self, workload: Workload) -> list[Config]:
-        if not self._winners:
+        if not self._places:
             return []
-        winners = list(self._winners.values())
-        if self._tree is None:
-            self._tree = KDTree(np.array([place for place, _ in winners]), metric="manhattan")
+        place = self._places.get(workload.key) or describe(workload)
+        gaps = np.abs(np.array(list(self._places.values())) - place).sum(axis=1)
+        configs = list(self._configs.values())
         # One more, as the workload may be among the winners itself.
-        gaps, found = self._tree.query([describe(workload)], min(_NEIGHBOURS + 1, len(winners)))
-        return [winners[i][1] for gap, i in zip(gaps[0], found[0], strict=True) if gap <= _FARTHEST]
+        found = np.argsort(gaps, kind="stable")[: _NEIGHBOURS + 1]
+        return [configs[i] for i in found if gaps[i] <= _FARTHEST]

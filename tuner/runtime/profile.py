@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from tuner.runtime.table import format_table
+
 
 @dataclass(frozen=True)
 class LayerTime:
@@ -25,13 +27,9 @@ class Profile:
 
     def __str__(self) -> str:
         total = LayerTime("total", "", sum(layer.flops for layer in self.layers), self.latency_s)
-        rows = [("layer", "task", "ms", "share", "GFLOPS")]
+        header, rows = ("layer", "task", "ms", "share", "GFLOPS"), []
         for layer in (*self.layers, total):
             share = f"{layer.latency_s / total.latency_s:.1%}" if total.latency_s else "-"
             speed = f"{layer.flops / layer.latency_s / 1e9:.0f}" if layer.flops else "-"
             rows.append((layer.name, layer.task, f"{layer.latency_s * 1e3:.3f}", share, speed))
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        return "\n".join(
-            "  ".join([*map(str.ljust, row[:2], widths), *map(str.rjust, row[2:], widths[2:])])
-            for row in rows
-        )
+        return format_table(header, rows, right_aligned=header[2:])

@@ -1,0 +1,155 @@
+"""From a scheduled PrimFunc to machine code, for the runtime that tuner/runtime/c holds.
+
+Every kernel is `int32_t kernel(void *const *tensors, const int64_t *sizes)`. The sizes are those of
+the attribute "sizes", or else the symbols in the parameters' shapes. The runtime checks the
+arguments, so there is none of TVM's packed calling convention, which takes as long to compile
+as a small kernel. Of TVM's passes, only those that a CPU needs are run.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+import tvm
+from tvm import s_tir, tirx
+
+from space.analysis import expressions as ex
+from space.analysis.expressions import Expr, Stmt
+from space.analysis.workload import symbols
+from space.cpu import Cpu
+
+# Optimising takes about as long as this many operations do without it.
+_OPERATIONS_WORTH_OPTIMIZING = 30_000_000
+
+
+def object_code(func: tirx.PrimFunc, symbol: str, cpu: Cpu, runs_once: bool = False) -> bytes:
+    """An object file. Code that `runs_once` is optimised only if that saves time in all."""
+    is_brief = runs_once and _operations(func.body) < _OPERATIONS_WORTH_OPTIMIZING
+    module = llvm_module(func, symbol, cpu.target(0) if is_brief else cpu.target())
+    with tempfile.NamedTemporaryFile(suffix=".o") as file:
+        module.write_to_file(file.name)
+        return Path(file.name).read_bytes()
+
+
+def llvm_module(func: tirx.PrimFunc, symbol: str, target: tvm.target.Target) -> tvm.runtime.Module:
+    def lowered(passes: tvm.transform.Pass, func: tirx.PrimFunc) -> tirx.PrimFunc:
+        attributes = {"global_symbol": symbol, "target": target}
+        return passes(tvm.IRModule({symbol: func.with_attr(attributes)}))[symbol]
+
+    sizes = list(func.attrs.get("sizes", None) or symbols(func))
+    if ex.find(func.body, s_tir.SBlock):
+        func = lowered(_block_passes(), func)
+    func = _with_kernel_signature(lowered(_loop_passes(), func), sizes)
+    func = lowered(_final_passes(), passing_nan(ex.rewrite(func, tirx.For, _announced)))
+    return tvm.get_global_func("target.build.llvm")(tvm.IRModule({symbol: func}), target)
+
+
+@functools.cache
+def _block_passes() -> tvm.transform.Pass:
+    """For code that is not from our sketches, which size their own buffers and have no blocks."""
+    return tvm.transform.Sequential(
+        [
+            s_tir.transform.CanonicalizeLoop(),
+            s_tir.transform.LowerInitBlock(),
+            s_tir.transform.PlanAndUpdateBufferAllocationLocation(),
+            s_tir.transform.ConvertBlocksToOpaque(),
+            s_tir.transform.CompactBufferAllocation(),
+            s_tir.transform.LowerMatchBuffer(),
+            tirx.transform.StmtSimplify(),
+            s_tir.transform.LowerOpaqueBlock(),
+            s_tir.transform.LoopPartition(),
+        ]
+    )
+
+
+@functools.cache
+def _loop_passes() -> tvm.transform.Pass:
+    return tvm.transform.Sequential(
+        [
+            tirx.transform.StmtSimplify(),
+            tirx.transform.FlattenBuffer(),
+            tirx.transform.BF16ComputeLegalize(),
+            tirx.transform.NarrowDataType(32),
+            tirx.transform.VectorizeLoop(),
+            tirx.transform.UnrollLoop(),
+            tirx.transform.StmtSimplify(),
+            s_tir.transform.RewriteUnsafeSelect(),
+            tirx.transform.FP8ComputeLegalize(),
+        ]
+    )
+
+
+@functools.cache
+def _final_passes() -> tvm.transform.Pass:
+    return tvm.transform.Sequential(
+        [
+            tirx.transform.FP8StorageLegalize(),
+            tirx.transform.BF16StorageLegalize(),
+            tirx.transform.LowerTVMBuiltin(),
+            tirx.transform.LowerIntrin(),
+            tirx.transform.SkipAssert(),
+        ]
+    )
+
+
+def _with_kernel_signature(func: tirx.PrimFunc, unknown: Sequence[Expr]) -> tirx.PrimFunc:
+    statements: list[Stmt] = []
+
+    def array(name: str, length: int, dtype: str) -> tuple[Expr, Sequence[Expr]]:
+        pointer, buffer = tirx.Var(name, "handle"), ex.new_buffer(name, [length + 1], dtype)
+        statements.append(tirx.DeclBuffer(buffer, data=pointer))
+        return pointer, [ex.load(buffer, [i]) for i in range(length)]
+
+    tensors, addresses = array("tensors", len(func.params), "uint64")
+    sizes, values = array("sizes", len(unknown), "int64")
+    known = dict(zip(unknown, values, strict=True))
+    for param in func.params:  # tensors are dense, whatever a buffer leaves open
+        shape, known[param.ty.elem_offset] = list(param.ty.shape), ex.index(0)
+        for dim, stride in enumerate(param.ty.strides):
+            known.setdefault(stride, math.prod(shape[dim + 1 :], start=ex.index(1)))
+    statements += [
+        tirx.Bind(var, ex.cast(ex.dtype_of(var), value))
+        for var, value in known.items()
+        if isinstance(var, tirx.Var)
+    ]
+    for param, address in zip(func.params, addresses, strict=True):
+        statements.append(tirx.DeclBuffer(param, data=tirx.reinterpret("handle", address)))
+    body = tirx.SeqStmt([*statements, func.body, tirx.Return(tirx.const(0, "int32"))])
+    for key, value in (("device_id", 0), ("device_type", 1)):  # allocations ask for these
+        body = tirx.AttrStmt(0, key, tirx.const(value, "int32"), body)
+    return tirx.PrimFunc([tensors, sizes], body, tvm.ir.PrimType("int32"))
+
+
+def _announced(loop: Stmt) -> Stmt:
+    """The runtime cuts a parallel loop into tasks, and TVM does not tell it the loop's length."""
+    if loop.kind != tirx.ForKind.PARALLEL:
+        return loop
+    extent = tirx.call_extern("int32", "tuner_announce_loop", ex.cast("int64", loop.extent))
+    return tirx.SeqStmt([tirx.Evaluate(extent), loop])
+
+
+def passing_nan(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    """TVM's max and min give their second operand if either is NaN. A ReLU must give its first."""
+
+    def swapped(node: Expr) -> Expr:
+        return type(node)(node.b, node.a) if "float" in ex.dtype_of(node) else node
+
+    return ex.rewrite(func, (tirx.Max, tirx.Min), swapped)
+
+
+def _operations(statement: Stmt) -> int:
+    """Roughly how many vector or scalar operations a statement executes."""
+    if isinstance(statement, tirx.For):
+        is_one_step = statement.kind == tirx.ForKind.VECTORIZED
+        steps = getattr(statement.extent, "value", _OPERATIONS_WORTH_OPTIMIZING)
+        return (1 if is_one_step else steps) * _operations(statement.body)
+    if isinstance(statement, tirx.BufferStore):
+        return 2 + ex.operations(statement.value)
+    if isinstance(statement, tirx.SeqStmt):
+        return sum(map(_operations, statement.seq))
+    parts = (getattr(statement, name, None) for name in ("block", "body", "then_case", "else_case"))
+    return 1 + sum(_operations(part) for part in parts if isinstance(part, tirx.Stmt))

@@ -1,0 +1,71 @@
+"""How far a right float result may be from the reference's."""
+
+from __future__ import annotations
+
+import math
+
+import ml_dtypes
+import numpy as np
+
+from space.analysis import expressions as ex
+from space.analysis.stages import Stage
+from space.analysis.workload import Workload
+from tuner.runtime.arrays import numpy_dtype
+
+# Winograd's F(4,3) errs by up to 2e-5 of the largest output, and vector math by less.
+INEXACT_ERROR = 1e-4
+_MOST_ROUNDING = 0.25  # beyond this a bound would let anything pass
+
+
+def is_float(dtype: np.dtype) -> bool:
+    return dtype.kind not in "biu"
+
+
+def epsilon_of(stage: Stage) -> float:
+    """Of the coarsest float that the stage writes; 0 if it writes none."""
+    dtypes = [numpy_dtype(ex.buffer_dtype(buffer)) for buffer in stage.writes]
+    return max((float(ml_dtypes.finfo(d).eps) for d in dtypes if is_float(d)), default=0)
+
+
+def reordering_error(workload: Workload) -> float:
+    """The error that reordering may cause, over the largest output.
+
+    A sum of n terms is off by about sqrt(n) roundings of its own type, and each stage may round
+    its result the other way.
+    """
+    error = 0.0
+    for stage in workload.stages:
+        terms = ex.points(getattr(stage, "reduce_axes", ()))
+        error += epsilon_of(stage) * (1 + 2 * math.sqrt(terms - 1))
+    return min(error, _MOST_ROUNDING)
+
+
+def hides_a_term(workload: Workload) -> bool:
+    """Whether that error leaves room for a dropped term. The largest of a sum is 4 sqrt(n)."""
+    error = reordering_error(workload)
+    return error > 0 and (error + INEXACT_ERROR) * 4 * math.sqrt(workload.longest_reduction) > 0.25
+
+
+def largest(array: np.ndarray) -> float:
+    """The largest finite magnitude."""
+    if array.size and math.isfinite(found := max(float(array.max()), -float(array.min()))):
+        return found
+    magnitudes = np.abs(array)
+    return float(magnitudes[np.isfinite(magnitudes)].max(initial=0))
+
+
+def differs(got: np.ndarray, expected: np.ndarray, allowed: float | np.ndarray) -> np.ndarray:
+    if not is_float(expected.dtype):
+        return np.asarray(got != expected)
+    with np.errstate(invalid="ignore", over="ignore"):
+        gap = np.asarray(got - expected)
+        wrong = np.asarray(~(np.abs(gap, out=gap) <= allowed))
+        if wrong.any():  # equal infinities and NaNs are right too
+            wrong &= ~((got == expected) | (np.isnan(got) & np.isnan(expected)))
+    return wrong
+
+
+def in_words(name: str, got: np.ndarray, expected: np.ndarray, wrong: np.ndarray) -> str:
+    at = tuple(int(i) for i in np.unravel_index(wrong.argmax(), wrong.shape))
+    counts = f"{wrong.sum()} of {wrong.size} values differ"
+    return f"{name}{list(at)} is {got[at]}, not {expected[at]:.8g}; {counts}"

@@ -1,0 +1,166 @@
+"""A lowered network as a plan: its steps, and where every tensor lives.
+
+Activations share one arena, in which tensors that are never alive together overlap. Inputs are
+read, and outputs written, where the caller has them. Constants are stored in the order of their
+use, and only in the form that a kernel reads: a weight that is packed is not kept as well.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from tvm import relax
+
+from space.cpu import detect
+from space.program import Program
+from tasks.graph import expressions as ex
+from tasks.graph.graph import Graph
+from tasks.task import Task
+from tuner.errors import InputError
+from tuner.model.linking import Contents
+from tuner.model.plan import ARENA, FIRST_PORT, Plan, Port, Region, Step, place, size_bytes
+from tuner.model.weights import Weights
+from tuner.runtime import arrays, host
+
+
+@dataclass(frozen=True)
+class _Tensor:
+    """Reshapes of it are other tensors on the same region."""
+
+    shape: ex.Shape
+    dtype: str
+    region: Region
+
+
+class Packer:
+    """Runs the programs' packing functions on this machine, whatever CPU they pack for."""
+
+    def __init__(self, programs: Sequence[Program], weights: Weights) -> None:
+        self.weights, self._packed = weights, dict[Hashable, list[Region]]()
+        packing = [program for program in programs if program.pack is not None]
+        plans = [Plan.of_one(p.pack, range(-len(p.packed), 0), "packing", True) for p in packing]
+        if plans:
+            library = Contents(targets={detect(host.tuning_threads(None)): plans}).load()
+            self._functions = {program: library.function(i) for i, program in enumerate(packing)}
+
+    def pack(self, program: Program, constants: Sequence[relax.Expr]) -> list[np.ndarray]:
+        packed = [arrays.empty(shape, dtype) for shape, dtype in program.packed]
+        for array in packed:
+            array.fill(0)  # its gaps are stored too
+        self._functions[program]([*(arrays.as_numpy(c.value) for c in constants), *packed])
+        return packed
+
+    def stored(self, program: Program, constants: Sequence[relax.Expr]) -> list[Region]:
+        if (key := (program, *constants)) not in self._packed:
+            self._packed[key] = list(map(self.weights.add, self.pack(program, constants)))
+        return self._packed[key]
+
+
+class Network:
+    """`layers` describes the steps that are kernels, for the profile."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        output_names: Sequence[str],
+        tasks: Mapping[relax.Var, Task],
+        programs: Mapping[str, Program],
+        packer: Packer,
+    ) -> None:
+        self._graph, self._packer = graph, packer
+        self._steps: list[Step] = []
+        self._activations: list[Region] = []
+        self._tensors: dict[relax.Expr, list[_Tensor]] = {}
+        self.layers: list[dict[str, Any]] = []
+        ports: list[Port] = []
+        for param in graph.params:
+            tensor = _Tensor(
+                ex.shape_of(param), ex.dtype_of(param), Region(FIRST_PORT + len(ports))
+            )
+            ports.append(Port(param.name, tensor.shape, tensor.dtype, is_output=False))
+            self._define(param, [tensor])
+        for var, value in graph.bindings.items():
+            self._define(var, self._results(var, value, tasks, programs))
+
+        outputs = [t for output in ex.tensors_in(graph.result) for t in self._all_of(output)]
+        names = output_names or [f"output{i}" for i in range(len(outputs))]
+        for name, tensor in zip(names, outputs, strict=True):
+            self._deliver(tensor, FIRST_PORT + len(ports))
+            ports.append(Port(name, tensor.shape, tensor.dtype, is_output=True))
+        arena_bytes = place(region for region in self._activations if region.block == ARENA)
+        self.plan = Plan(ports, self._steps, arena_bytes)
+
+    def _define(self, var: relax.Var, tensors: list[_Tensor]) -> None:
+        self._tensors[var] = tensors
+        for check in self._graph.index_checks:
+            if check.indices == var:
+                tensor, is_input = tensors[0], var not in self._graph.bindings
+                label = f"input {var.name!r}" if is_input else f"an index of node {check.node!r}"
+                sizes = math.prod(tensor.shape), arrays.DTYPE_NUMBERS[tensor.dtype], check.extent
+                self._add(Step(label, "tuner_check_indices", [tensor.region], sizes))
+
+    def _results(
+        self,
+        var: relax.Var,
+        value: relax.Expr,
+        tasks: Mapping[relax.Var, Task],
+        programs: Mapping[str, Program],
+    ) -> list[_Tensor]:
+        if var in tasks:
+            return self._call(var, value, tasks[var], programs[tasks[var].key])
+        if isinstance(value, relax.TupleGetItem):
+            return [self._tensors[value.tuple_value][value.index]]
+        if ex.operator(value) == "reshape":
+            return [_Tensor(ex.shape_of(var), ex.dtype_of(var), self._region(value.args[0]))]
+        raise InputError(
+            f"{var.name!r} calls a function that is already scheduled or has unknown extents; "
+            "build this module with ApplyDatabase and relax.build instead."
+        )
+
+    def _call(
+        self, var: relax.Var, call: relax.Call, task: Task, program: Program
+    ) -> list[_Tensor]:
+        operands = list(call.args[1].fields)
+        types = var.ty.fields if isinstance(var.ty, relax.TupleType) else [var.ty]
+        results = [self._activation(ty) for ty in types]
+        arguments = [
+            self._region(operands[i]) if i < len(operands) else results[i - len(operands)].region
+            for i in program.arguments
+        ]
+        if program.pack is not None:
+            arguments += self._packer.stored(program, [operands[i] for i in program.pack_arguments])
+        layer = {"name": var.name, "task": task.key, "flops": task.flops, "step": len(self._steps)}
+        self.layers.append(layer)
+        self._add(Step(f"layer {var.name!r}", program.main, arguments))
+        return results
+
+    def _deliver(self, tensor: _Tensor, block: int) -> None:
+        """An output that is also an input, a constant or another output has to be copied."""
+        if tensor.region.block == ARENA:
+            tensor.region.block = block
+        else:
+            sizes = [size_bytes(tensor.shape, tensor.dtype)]
+            self._add(Step("a copy", "tuner_copy", [tensor.region, Region(block)], sizes))
+
+    def _add(self, step: Step) -> None:
+        for region in step.arguments:
+            region.last = len(self._steps)
+        self._steps.append(step)
+
+    def _all_of(self, expr: relax.Expr) -> list[_Tensor]:
+        if expr not in self._tensors:
+            region = self._packer.weights.add(arrays.as_numpy(expr.value))
+            self._tensors[expr] = [_Tensor(ex.shape_of(expr), ex.dtype_of(expr), region)]
+        return self._tensors[expr]
+
+    def _region(self, expr: relax.Expr) -> Region:
+        return self._all_of(expr)[0].region
+
+    def _activation(self, ty: relax.TensorType) -> _Tensor:
+        shape, dtype, now = tuple(map(int, ty.shape.values)), str(ty.dtype), len(self._steps)
+        self._activations.append(Region(ARENA, size_bytes(shape, dtype), now, now))
+        return _Tensor(shape, dtype, self._activations[-1])

@@ -1,0 +1,176 @@
+/* One call: check the caller's tensors, give each a place, and run the plan's steps. */
+#include "internal.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <string.h>
+
+typedef struct {
+    char text[200];
+} words;
+
+static words describe(int32_t dtype, int32_t rank, const int64_t *shape) {
+    static const char KINDS[][8] = {"int", "uint", "float", "", "bfloat"};
+    words result;
+    char *at = result.text, *end = result.text + sizeof result.text - 32;
+    uint32_t code = (uint32_t)dtype >> 8;
+    if (dtype == TUNER_BOOL) at += sprintf(at, "bool (");
+    else if (code < 5) at += sprintf(at, "%s%d (", KINDS[code], dtype & 0xff);
+    else at += sprintf(at, "dtype %#x (", dtype);
+    for (int32_t dim = 0; dim < rank && at < end; dim++)
+        at += sprintf(at, "%s%" PRId64, dim ? ", " : "", shape[dim]);
+    strcpy(at, rank == 1 ? ",)" : ")");
+    return result;
+}
+
+static const char *role(const plan_port *port) { return port->is_output ? "output" : "input"; }
+
+static size_t size_bytes_of(const tuner_tensor *tensor) {
+    size_t size_bytes = (tensor->dtype & 0xff) / 8;
+    for (int32_t dim = 0; dim < tensor->rank; dim++) size_bytes *= tensor->shape[dim];
+    return size_bytes;
+}
+
+int context_resolve_extents(tuner_context *context) {
+    const plan *plan = context->plan;
+    for (int32_t index = 0; index < plan->axis_count; index++) {
+        const plan_axis *axis = &plan->axes[index];
+        const tuner_spec *spec = &plan->ports[axis->port].spec;
+        const tuner_tensor *tensor = &context->tensors[axis->port];
+        if (tensor->rank != spec->rank || !tensor->shape)
+            return fail(TUNER_BAD_INPUT, "input '%s' has %d axes; give it %d, and their extents.",
+                        spec->name, tensor->shape ? tensor->rank : 0, spec->rank);
+        int64_t size = context->sizes[index] = tensor->shape[axis->dimension];
+        if (size < axis->min || size > axis->max)
+            return fail(TUNER_BAD_INPUT,
+                        "input '%s' has %" PRId64 " along the axis '%s'; the library takes "
+                        "%" PRId64 " to %" PRId64 ".",
+                        spec->name, size, axis->name, axis->min, axis->max);
+    }
+    if (plan->extents) plan->extents((void *[]){context->extents}, context->sizes);
+    return TUNER_OK;
+}
+
+static int check_tensor(const plan_port *port, const tuner_tensor *tensor, const int64_t *shape) {
+    const tuner_spec *spec = &port->spec;
+    if (tensor->rank > 0 && !tensor->shape)
+        return fail(TUNER_BAD_INPUT, "%s '%s' has a null shape; point it at its extents.",
+                    role(port), spec->name);
+    bool fits = tensor->dtype == spec->dtype && tensor->rank == spec->rank;
+    for (int32_t dim = 0; fits && dim < spec->rank; dim++) fits = tensor->shape[dim] == shape[dim];
+    if (!fits)
+        return fail(TUNER_BAD_INPUT, "%s '%s' is %s; the library expects %s.", role(port),
+                    spec->name, describe(tensor->dtype, tensor->rank, tensor->shape).text,
+                    describe(spec->dtype, spec->rank, shape).text);
+    if (!tensor->data && size_bytes_of(tensor))
+        return fail(TUNER_BAD_INPUT, "%s '%s' has null data; point it at %zu bytes.", role(port),
+                    spec->name, size_bytes_of(tensor));
+    return TUNER_OK;
+}
+
+/* Kernels take every tensor for aligned, and no output for overlapping another tensor. */
+static bool needs_copy(const tuner_context *context, int32_t index) {
+    const tuner_tensor *tensor = &context->tensors[index];
+    uintptr_t start = (uintptr_t)tensor->data, end = start + size_bytes_of(tensor);
+    if (start == end) return false;
+    if (start % ALIGNMENT_BYTES) return true;
+    if (!context->plan->ports[index].is_output) return false;
+    for (int32_t other = 0; other < context->plan->port_count; other++) {
+        uintptr_t other_start = (uintptr_t)context->tensors[other].data;
+        uintptr_t other_end = other_start + size_bytes_of(&context->tensors[other]);
+        if (other != index && start < other_end && other_start < end) return true;
+    }
+    return false;
+}
+
+static int place_tensors(tuner_context *context) {
+    const plan *plan = context->plan;
+    if (!block_reserve(&context->arena, plan->arena_bytes))
+        return fail(TUNER_NO_MEMORY, "no memory for an arena of %" PRId64 " bytes; free some.",
+                    plan->arena_bytes);
+    context->blocks[ARENA] = context->arena.data;
+    context->blocks[WEIGHTS] = (char *)tuner_library.weights;
+    for (int32_t index = 0; index < plan->port_count; index++) {
+        const tuner_tensor *tensor = &context->tensors[index];
+        char *data = tensor->data;
+        if (needs_copy(context, index)) {
+            if (!(data = scratch_push(&context->executor.scratch, size_bytes_of(tensor))))
+                return fail(TUNER_NO_MEMORY, "no memory for a copy of '%s'; free some.",
+                            plan->ports[index].spec.name);
+            /* An output too, as a kernel may update it in place. */
+            memcpy(data, tensor->data, size_bytes_of(tensor));
+        }
+        context->blocks[FIRST_PORT + index] = data;
+    }
+    return TUNER_OK;
+}
+
+static int run_steps(tuner_context *context, double *step_seconds) {
+    for (int32_t index = 0; index < context->plan->step_count; index++) {
+        const plan_step *step = &context->plan->steps[index];
+        for (int32_t argument = 0; argument < step->place_count; argument++) {
+            tensor_place place = step->places[argument];
+            context->arguments[argument] = context->blocks[place.block] + place.offset_bytes;
+        }
+        double started_s = step_seconds ? now_s() : 0;
+        int status = step->kernel(context->arguments, step->sizes ? step->sizes : context->sizes);
+        if (step_seconds) step_seconds[index] = now_s() - started_s;
+        if (status == TUNER_BAD_INPUT) return fail(status, "%s %s", step->label, tuner_error());
+        if (status)
+            return fail(TUNER_FAILED, "%s ran out of memory, or a function that it calls failed.",
+                        step->label);
+    }
+    return TUNER_OK;
+}
+
+int context_run(tuner_context *context, double *step_seconds) {
+    const plan *plan = context->plan;
+    int status = context_resolve_extents(context);
+    const int64_t *extents = context->extents;
+    for (int32_t index = 0; !status && index < plan->port_count; index++) {
+        status = check_tensor(&plan->ports[index], &context->tensors[index], extents);
+        extents += plan->ports[index].spec.rank;
+    }
+    if (status) return status;
+
+    executor *outer = executor_enter(&context->executor);
+    if (!(status = place_tensors(context))) status = run_steps(context, step_seconds);
+    for (int32_t index = 0; !status && index < plan->port_count; index++) {
+        const tuner_tensor *tensor = &context->tensors[index];
+        const char *data = context->blocks[FIRST_PORT + index];
+        if (plan->ports[index].is_output && data != tensor->data)
+            memcpy(tensor->data, data, size_bytes_of(tensor));
+    }
+    executor_leave(outer);
+    return status;
+}
+
+int32_t tuner_copy(void *const *tensors, const int64_t *sizes) {
+    if (sizes[0]) memcpy(tensors[1], tensors[0], sizes[0]);
+    return TUNER_OK;
+}
+
+static int64_t integer_at(const void *data, int64_t dtype, int64_t index) {
+    switch (dtype) {
+    case TUNER_INT8: return ((const int8_t *)data)[index];
+    case TUNER_UINT8: return ((const uint8_t *)data)[index];
+    case TUNER_INT16: return ((const int16_t *)data)[index];
+    case TUNER_UINT16: return ((const uint16_t *)data)[index];
+    case TUNER_INT32: return ((const int32_t *)data)[index];
+    case TUNER_UINT32: return ((const uint32_t *)data)[index];
+    default: return ((const int64_t *)data)[index];
+    }
+}
+
+int32_t tuner_check_indices(void *const *tensors, const int64_t *sizes) {
+    int64_t count = sizes[0], dtype = sizes[1], extent = sizes[2];
+    for (int64_t index = 0; index < count; index++) {
+        int64_t value = integer_at(tensors[0], dtype, index);
+        if (value < -extent || value >= extent)
+            return fail(TUNER_BAD_INPUT,
+                        "holds %" PRId64 ", but indexes a table of %" PRId64 " rows; use values "
+                        "from 0 to %" PRId64 ".",
+                        value, extent, extent - 1);
+    }
+    return TUNER_OK;
+}

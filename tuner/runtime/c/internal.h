@@ -1,0 +1,159 @@
+/* What the runtime's files share with each other and with a library's generated tables.
+ *
+ *     api.c       the public interface
+ *     call.c      one call: check the tensors, place them, run the steps
+ *     threads.c   parallel loops
+ *     memory.c    aligned blocks, and the kernels' scratch space
+ *     cpu.c       which instructions this CPU has
+ *     errors.c    each thread's last error
+ *     python.c    calls from Python
+ *     tvm_calls.c kernels that call TVM's registered functions; linked only if one does
+ *     trials.c    timing, for the tuner's workers; in no library
+ */
+#ifndef TUNER_INTERNAL_H
+#define TUNER_INTERNAL_H
+
+#define _GNU_SOURCE
+#include <stdbool.h>
+#include <stddef.h>
+
+#include "tuner.h"
+
+enum { ALIGNMENT_BYTES = 64 };
+
+/* A kernel takes the addresses of its tensors, and the values of its symbolic extents. */
+typedef int32_t kernel_function(void *const *tensors, const int64_t *sizes);
+
+/* The generated tables. */
+
+enum { ARENA, WEIGHTS, FIRST_PORT };
+
+typedef struct {
+    int32_t block; /* ARENA, WEIGHTS, or FIRST_PORT plus a port's index. */
+    int64_t offset_bytes;
+} tensor_place;
+
+typedef struct {
+    const char *label; /* The subject of its error messages. */
+    kernel_function *kernel;
+    const tensor_place *places;
+    int32_t place_count;
+    const int64_t *sizes; /* NULL for the call's own. */
+} plan_step;
+
+typedef struct {
+    tuner_spec spec;
+    bool is_output;
+} plan_port;
+
+/* A symbolic extent, and the first dimension of a port that gives its value. */
+typedef struct {
+    const char *name;
+    int64_t min, max;
+    int32_t port, dimension;
+} plan_axis;
+
+typedef struct {
+    const plan_port *ports;
+    int32_t port_count;
+    const plan_axis *axes;
+    int32_t axis_count;
+    kernel_function *extents; /* With axes, it writes every port's extents in a row. */
+    const plan_step *steps;
+    int32_t step_count;
+    int64_t arena_bytes;
+} plan;
+
+typedef struct {
+    const char *name;
+    const char *const *features; /* As LLVM names them, up to a NULL. */
+    const plan *plans;           /* The first is what tuner_run runs. */
+} target;
+
+typedef struct {
+    const target *targets; /* The best first. */
+    int32_t target_count;
+    int32_t threads;
+    const char *refusal; /* Why C cannot run it, if it cannot. */
+    const char *weights;
+    const char *last_byte; /* Of the weights, which end the file. */
+} library;
+
+extern const library tuner_library;
+
+/* memory.c */
+
+typedef struct {
+    char *data;
+    size_t size_bytes;
+} block;
+
+/* Blocks that are kept from call to call, and taken and given back in the order of a stack. */
+typedef struct {
+    block *blocks;
+    int32_t count, depth;
+} scratch;
+
+/* Makes the block at least this large. What it held is lost. */
+bool block_reserve(block *block, size_t size_bytes);
+void block_release(block *block);
+void *scratch_push(scratch *scratch, size_t size_bytes);
+void scratch_release(scratch *scratch);
+
+/* threads.c */
+
+typedef struct team team;
+
+/* A thread while it runs kernels. */
+typedef struct {
+    scratch scratch;
+    int32_t threads;
+    int32_t *worker_cpus;
+    team *team;
+    int64_t loop_extent;
+} executor;
+
+extern _Thread_local executor *current_executor;
+
+int32_t usable_cpu_count(void);
+bool executor_open(executor *executor, int32_t threads, const int32_t *worker_cpus);
+void executor_close(executor *executor);
+/* Kernels run between these two. The first returns what the second takes. */
+executor *executor_enter(executor *executor);
+void executor_leave(executor *outer);
+
+/* cpu.c */
+
+bool cpu_has(const char *feature);
+
+/* errors.c */
+
+int fail(int status, const char *format, ...) __attribute__((format(printf, 2, 3)));
+
+/* call.c */
+
+struct tuner_context {
+    const plan *plan;
+    executor executor;
+    block arena;
+    /* These hold one call, and are sized for the plan. */
+    tuner_tensor *tensors;
+    int64_t *sizes, *extents;
+    char **blocks;
+    void **arguments;
+    tuner_context *next_idle;
+};
+
+int context_create(int32_t plan_index, const tuner_options *options, tuner_context **context);
+/* Takes the axes' values from context->tensors, and fills context->extents. */
+int context_resolve_extents(tuner_context *context);
+/* Runs on context->tensors. `step_seconds` is NULL, or gets each step's time. */
+int context_run(tuner_context *context, double *step_seconds);
+
+/* Steps that need no generated code. */
+kernel_function tuner_copy;          /* From, to. The size is in bytes. */
+kernel_function tuner_check_indices; /* The sizes are the count, the dtype and the extent. */
+
+double now_s(void);
+
+#endif

@@ -1,0 +1,158 @@
+"""The programs to compile: stored ones, once they are checked, and first picks for the rest.
+
+A database can hold anything, since records are imported. So a stored program is served only if
+today's sketches make the same one of its Config, or else after it has run and been found right.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import tvm
+
+from database import Record, Store
+from database.memory import MemoryStore
+from space.analysis import expressions as ex
+from space.analysis.workload import Workload
+from space.cpu import Cpu
+from space.knobs import Config, Refused
+from space.program import Program
+from space.space import Space
+from tasks.task import Task
+from tuner.errors import InputError, RunnerError
+from tuner.measure.job import Job, Outcome, Status, TaskSpec
+from tuner.measure.limits import check_size
+from tuner.measure.pool import LocalPool
+from tuner.search import lookup
+from tuner.search.loop import Loop, Parts
+from tuner.search.scheduler import until_served
+from tuner.search.settings import Settings
+
+log = logging.getLogger("tuner")
+
+_MOST_RECORDS = 4  # of one task, tried in order of rank
+_INSTRUCTION_CALLS = {"call_llvm_pure_intrin", "call_llvm_intrin", "call_pure_extern"}
+
+
+@dataclass
+class _Stored:
+    task: Task
+    record: Record
+    program: Program
+
+
+class Programs:
+    """Finds programs for one CPU. It writes no database, and starts workers only if it must."""
+
+    def __init__(self, cpu: Cpu, exact: bool) -> None:
+        self._cpu, self._exact = cpu, exact
+        self._cleanup = contextlib.ExitStack()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._cleanup.close()
+
+    @functools.cached_property
+    def _pool(self) -> LocalPool:
+        return self._cleanup.enter_context(contextlib.closing(LocalPool()))
+
+    def stored(self, store: Store, keys: Mapping[Task, tuple[str, str]]) -> dict[str, Program]:
+        """By task key, the best right program under each task's workload and machine, if any."""
+        ranked = {task: store.top(*key, _MOST_RECORDS, self._exact) for task, key in keys.items()}
+        found: dict[str, Program] = {}
+        while ranked := {t: rest for t, rest in ranked.items() if rest and t.key not in found}:
+            doubtful = []
+            for task, records in ranked.items():
+                if (stored := self._read(store, task, records.pop(0))) is None:
+                    continue
+                if self._is_as_sketched(stored):
+                    found[task.key] = stored.program
+                else:
+                    doubtful.append(stored)
+            for stored, outcome in zip(doubtful, self._check(doubtful), strict=True):
+                if outcome.status in (Status.OK, Status.NO_REFERENCE):
+                    found[stored.task.key] = stored.program
+                if outcome.status is Status.NO_REFERENCE:
+                    _warn(
+                        stored, "could not be checked", f"{outcome.reason}; give the Task inputs="
+                    )
+                elif outcome.status is not Status.OK:
+                    _warn(stored, "is passed over, as it fails its check", outcome.reason)
+        return found
+
+    def first_picks(self, tasks: Sequence[Task]) -> dict[str, Program]:
+        """By task key, the first candidate that the loop finds to be right."""
+        if not tasks:
+            return {}
+        check_size(list(tasks))
+        settings = Settings(trials=64 * len(tasks), exact=self._exact)
+        parts = Parts(scheduler=until_served, times=False, cpu=self._cpu)
+        found = {}
+        with MemoryStore() as store:
+            for result in Loop(tasks, settings, store, self._pool, parts=parts).run().tasks:
+                task = result.task
+                if not (record := store.best(task.key, self._cpu.machine_key(task.cache))):
+                    raise RunnerError(f"{task.name} cannot run even unscheduled: {result.failure}")
+                found[task.key] = lookup.program_of(store, record)
+        return found
+
+    def _read(self, store: Store, task: Task, record: Record) -> _Stored | None:
+        try:
+            stored = _Stored(task, record, lookup.program_of(store, record))
+        except InputError as error:
+            log.warning("%s: %s", task.name, error)
+            return None
+        # Plain loops compile for any CPU. LLVM aborts the process on an instruction that it lacks.
+        calls = {ex.called(call) for call in ex.find(stored.program.main, tvm.ir.Call)}
+        origin = store.machine(record.machine)
+        missing = self._cpu.lacks(origin.features) if origin and calls & _INSTRUCTION_CALLS else []
+        if missing and not (origin and lookup.is_alike(origin, self._cpu)):
+            raise InputError(
+                f"{task.name}: the record of {record.machine} uses intrinsics, and this CPU lacks "
+                f"{', '.join(missing)}; tune on this machine."
+            )
+        if not task.is_sized:  # it is checked at the sizes that it was tuned for
+            stored.task = copy.copy(task)
+            sizes = lookup.sizes_in(record.workload)
+            stored.task.workload = Workload(task.func, task.constant_positions, sizes)
+        return stored
+
+    def _is_as_sketched(self, stored: _Stored) -> bool:
+        space = Space(stored.task.workload, self._cpu)
+        try:
+            replayed = space.replay(Config.from_dict(stored.record.config))
+        except Refused:
+            return False
+        return replayed.program().is_same_as(stored.program)
+
+    def _check(self, doubtful: Sequence[_Stored]) -> list[Outcome]:
+        check_size([stored.task for stored in doubtful])
+        outcomes: dict[Job, Outcome] = {}
+        jobs = []
+        for stored in doubtful:
+            config = Config(exact=stored.record.exact)
+            jobs.append(
+                Job(
+                    spec=TaskSpec.of(stored.task, self._cpu),
+                    configs=(config,),
+                    programs={config: stored.program.to_json()},
+                    turns=0,
+                    keep_below_s=0,
+                )
+            )
+            self._pool.submit(jobs[-1])
+        while len(outcomes) < len(jobs):
+            outcomes.update(self._pool.collect(1))
+        return [outcomes[job] for job in jobs]
+
+
+def _warn(stored: _Stored, what: str, why: str | None) -> None:
+    log.warning("%s: record %d %s (%s).", stored.task.name, stored.record.id, what, why)
