@@ -1,10 +1,14 @@
 """From a whole network to its tasks.
 
     onnx_file, onnx_import   an ONNX file becomes a Graph of Relax operators
+    converters               the table of ONNX operators, and how each is spelled in Relax
+    indexing                 gathers and scatters stay in bounds, and their indices are checked
     simplify                 one spelling for each computation; scales folded into weights
+    rounding                 where those rewrites must not change the last bit
     layout                   channels last, with transposes sunk until they cancel
     fusion                   which operators share a kernel
     lowering                 runs the passes above and makes a PrimFunc of each kernel
+    legalization             the few kernels that are ours and not TVM's
     extraction               a Task for each call of a PrimFunc
 
 Tuning and compiling both go through `lowering` and `extraction`, so they see the same workloads.

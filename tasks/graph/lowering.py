@@ -10,14 +10,13 @@ import tvm_ffi
 from tvm import relax, s_tir, tirx
 
 from tasks.graph import expressions as ex
-from tasks.graph import layout, simplify
+from tasks.graph import layout, rounding, simplify
 from tasks.graph.errors import UnsupportedNode
 from tasks.graph.fusion import Group, partition
-from tasks.graph.graph import Graph, kernels_of
+from tasks.graph.graph import Graph, Spared, kernels_of
 from tasks.graph.indexing import require_within
-from tasks.graph.legalization import LEGALIZATIONS
-from tasks.graph.operators import BINARY, CONVOLUTIONS, Kind, kind_of
-from tasks.graph.rounding import feeding_steps
+from tasks.graph.legalization import LEGALIZATIONS, takes_literals
+from tasks.graph.operators import CONVOLUTIONS, Kind, kind_of
 from tuner.errors import InputError
 
 # What is left after lowering. None is an item of a tuple, and a reshape is a view.
@@ -32,19 +31,16 @@ _TIDY = (
 )
 _SINKS = (layout.sink_through_elementwise, layout.sink_through_axes)
 _PASSES = (
-    (simplify.widen_sums, simplify.decompose, *_TIDY),
+    (simplify.widen_sums, simplify.decompose, *_TIDY, rounding.round_products),
     (simplify.drop_moves, layout.convolve_channels_last, layout.join_across_reshape, *_SINKS),
     (*_TIDY, simplify.transpose_as_view, simplify.fold_padding, simplify.fold_into_weights),
 )
-_INEXACT = (simplify.multiply_by_reciprocal, simplify.fold_into_weights)
 
 
 def lower(graph: Graph) -> Graph:
     """Optimises and fuses `graph`. The PrimFuncs that it already calls stay as they are."""
     for rules in _PASSES:
-        spared = dict.fromkeys(_INEXACT, feeding_steps(graph))
-        spared |= dict.fromkeys(_SINKS, layout.row_norms(graph))
-        graph = graph.rewritten(*rules, spared=spared)
+        graph = graph.rewritten(*rules, spared=_spared(graph))
     lowered = Graph(graph.params)
     lowered.kernels = dict(graph.kernels)
     made: dict[tvm_ffi.StructuralKey, relax.Function] = {}
@@ -87,6 +83,16 @@ def lower_module(mod: tvm.IRModule) -> tvm.IRModule:
     return result
 
 
+def _spared(graph: Graph) -> Spared:
+    exact = rounding.feeding_steps(graph)
+    return {
+        simplify.multiply_by_reciprocal: exact,
+        simplify.fold_into_weights: exact,
+        rounding.round_products: graph.bindings.keys() - exact,
+        **dict.fromkeys(_SINKS, layout.row_norms(graph)),
+    }
+
+
 def _outline(graph: Graph, group: Group) -> tuple[relax.Function, list[relax.Expr]]:
     """The group as a function of its own, and the operands to call it with."""
     params: dict[relax.Expr, relax.Var] = {}
@@ -94,7 +100,7 @@ def _outline(graph: Graph, group: Group) -> tuple[relax.Function, list[relax.Exp
     for var in group.members:
         value = graph.bindings[var]
         for operand in ex.tensors_in(value):
-            literal = ex.operator(value) in BINARY and ex.is_scalar(operand)
+            literal = takes_literals(value) and ex.is_scalar(operand)
             if not literal and operand not in group.members and operand not in params:
                 prefix = "weight" if ex.is_constant(operand) else "input"
                 params[operand] = relax.Var(f"{prefix}{len(params)}", operand.ty)

@@ -7,7 +7,6 @@ converters: brought up to the opset that the entry reads, then converted or expa
 from __future__ import annotations
 
 import math
-from collections import ChainMap
 from collections.abc import Collection, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 
@@ -156,31 +155,33 @@ class Importer:
             if evaluated := self._evaluator.evaluate(node, schema, arrays, types.values(), place):
                 return [None if array is None else _constant(array) for array in evaluated]
         if converter is None:
-            raise NotImplementedError("the operator is not supported")
+            what = "the operator" if scope is self.values else f"the operator {node.op_type} in it"
+            raise NotImplementedError(f"{what} is not supported")
         if schema and schema.since_version > NEWEST_OPSET:
             raise NotImplementedError(f"opsets after {NEWEST_OPSET} are not supported")
         if (opset := opsets.get(domain, 1)) < converter.since:
             body = schemas.upgraded(node, operands, opset, converter.since)
-            return self._run(body, dict(operands), wanted, name)
+            return self._run(body, wanted, name)
         if converter.convert is None:
             if schema is None:
                 raise NotImplementedError(f"opset {opset} has no such operator")
             body = schemas.function_body(node, schema, operands, opsets)
-            return self._run(body, dict(operands), wanted, name)
+            return self._run(body, wanted, name)
         view = Node(node, schema, ordered, wanted, self.graph, name)
         results = converter.convert(view)
         if unread := next(view.unread(), None):
             raise NotImplementedError(f"its {unread} is not supported")
         if isinstance(results, onnx.GraphProto):  # the branch that a constant condition chose
             outputs = [output.name for output in results.output]
-            body = Body(results.node, outputs, opsets, results.initializer)
-            return self._run(body, ChainMap({}, scope), wanted, name)
+            body = Body(results.node, scope, outputs, opsets, results.initializer)
+            return self._run(body, wanted, name)
         pairs = zip(node.output, results if isinstance(results, list) else [results], strict=False)
         return [self._emit(view, result, types.get(output)) for output, result in pairs]
 
-    def _run(self, body: Body, scope: Scope, wanted: list[bool], name: str) -> list[Value | None]:
+    def _run(self, body: Body, wanted: list[bool], name: str) -> list[Value | None]:
         outputs = (output for output, is_read in zip(body.outputs, wanted, strict=False) if is_read)
         needed = {*names_read(body.nodes), *outputs}
+        scope = dict(body.inputs)
         self._load(body.constants, scope)
         for node in body.nodes:
             self._add(node, scope, needed, body.opsets, name)

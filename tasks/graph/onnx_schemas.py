@@ -29,9 +29,10 @@ _MOST_SETTING_ELEMENTS = 64
 
 @dataclass(frozen=True)
 class Body:
-    """Nodes that stand in for another. They read its inputs, or `constants`, by name."""
+    """Nodes that stand in for another. They read `inputs` and `constants` by name."""
 
     nodes: Sequence[onnx.NodeProto]
+    inputs: Operands
     outputs: Sequence[str]
     opsets: Opsets
     constants: Sequence[onnx.TensorProto] = ()
@@ -85,13 +86,14 @@ def upgraded(node: onnx.NodeProto, operands: Operands, opset: int, target: int) 
     graph = version_converter.convert_version(model, target).graph
     names = iter(output.name for output in graph.output)
     constants = [tensor for tensor in graph.initializer if tensor.name not in settings]
-    return Body(graph.node, [name and next(names) for name in node.output], {"": target}, constants)
+    results = [name and next(names) for name in node.output]
+    return Body(graph.node, operands, results, {"": target}, constants)
 
 
 def function_body(
     node: onnx.NodeProto, schema: onnx.defs.OpSchema, operands: Operands, opsets: Opsets
 ) -> Body:
-    """The operator's definition, with the node's own inputs and attributes filled in."""
+    """The operator's definition, with the node's attributes filled in."""
     if schema.has_context_dependent_function:  # type: ignore[attr-defined]
         types = [_type_proto(operands[name]) if name else onnx.TypeProto() for name in node.input]
         function = onnx.FunctionProto.FromString(
@@ -105,23 +107,18 @@ def function_body(
         raise NotImplementedError("ONNX does not define this use of the operator")
     given = {key: formal.default_value for key, formal in schema.attributes.items()}
     given |= {attribute.name: attribute for attribute in node.attribute}
-    arguments = {"": ""} | dict.fromkeys(function.input, "")
-    arguments |= dict(zip(function.input, node.input, strict=False))
-
-    def renamed(name: str) -> str:
-        return arguments.get(name, f"{node.output[0]}/{schema.name}/{name}")
-
+    pairs = zip(function.input, node.input, strict=False)
+    arguments = {formal: operands[name] for formal, name in pairs if name}
+    left_out = set(function.input) - arguments.keys()
     for inner in function.node:
-        inner.input[:] = [renamed(name) for name in inner.input]
-        inner.output[:] = [renamed(name) for name in inner.output]
+        inner.input[:] = ["" if name in left_out else name for name in inner.input]
         for attribute in [a for a in inner.attribute if a.ref_attr_name]:
             key, value = attribute.name, given[attribute.ref_attr_name]
             inner.attribute.remove(attribute)
             if value.type:
                 inner.attribute.append(value)
                 inner.attribute[-1].name = key
-    outputs = [renamed(name) for name in function.output]
-    return Body(function.node, outputs, {**opsets, **opsets_of(function)})
+    return Body(function.node, arguments, function.output, {**opsets, **opsets_of(function)})
 
 
 def _settings(operands: Operands) -> dict[str, onnx.TensorProto]:

@@ -33,12 +33,12 @@ REDUCTIONS = _names("sum mean max min prod variance std")
 SOFTMAXES = _names("softmax log_softmax")
 # The least change of an operand can change the result of these by a whole step.
 STEPS = _names("""
-    floor ceil round trunc sign floor_divide mod floor_mod quantize argmax argmin topk
+    floor ceil round trunc sign floor_divide mod floor_mod argmax argmin topk
     equal not_equal greater greater_equal less less_equal
 """)
 
 _CONTRACTIONS = CONVOLUTIONS | TRANSPOSED_CONVOLUTIONS | {"matmul", "einsum"}
-_MOVES = _names("reshape permute_dims strided_slice broadcast_to pad")
+MOVES = _names("reshape permute_dims strided_slice broadcast_to pad")
 _GATHERS = _names("take gather_elements concat tile repeat flip resize2d")
 
 
@@ -62,7 +62,7 @@ def kind_of(expr: relax.Expr) -> Kind:
         (ELEMENTWISE, Kind.ELEMENTWISE),
         (_CONTRACTIONS, Kind.CONTRACTION),
         (POOLS, Kind.REDUCTION),
-        (_MOVES, Kind.MOVE),
+        (MOVES, Kind.MOVE),
         (_GATHERS, Kind.GATHER),
     ):
         if name in names:

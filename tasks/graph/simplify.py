@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 
 import numpy as np
 import tvm
@@ -204,7 +203,7 @@ def _is_per_channel(call: relax.Call) -> bool:
         ex.is_constant(factor)
         and factor.ty.ndim <= 1
         and ex.shape_of(x) == ex.shape_of(call)
-        and math.isfinite(ex.array_of(factor).sum())
+        and bool(np.isfinite(ex.array_of(factor)).all())
     )
 
 

@@ -1,10 +1,14 @@
-"""Any graph of common operators compiles, and computes what ONNX Runtime does."""
+"""Any graph of common operators compiles, and computes what ONNX Runtime does.
+
+`pytest tests/tuner/test_any_graph.py --graphs 1000` tries more of them.
+"""
 
 import random
 
 import pytest
 
 from tests.tasks.graph import networks
+from tests.tasks.graph.random_nodes import random_case
 
 EXTENT = 3  # of every axis, so that any two values combine
 
@@ -46,6 +50,14 @@ def random_graph(seed, steps=10):
           {{ {" ".join(nodes)} y = Add({values[-1]}, {values[-2]}) }}"""
 
 
-@pytest.mark.parametrize("seed", range(16))
-def test_a_random_graph_agrees_with_onnx_runtime(build, seed):
-    networks.assert_agrees(*build(random_graph(seed)))
+def test_a_random_graph_agrees_with_onnx_runtime(build, graph_seed):
+    """Its values branch and meet again, which tries the layout and fusion passes."""
+    model, path = build(random_graph(graph_seed))
+    assert getattr(model, "fallback_nodes", ()) == ()
+    networks.assert_agrees(model, path)
+
+
+@pytest.mark.usefixtures("build")
+def test_a_random_chain_agrees_with_onnx_runtime(tmp_path, graph_seed):
+    """Its opset, shapes and attributes vary, which tries the converters."""
+    random_case(graph_seed).assert_agrees(tmp_path)

@@ -14,6 +14,7 @@ from tasks.graph.converters import (  # noqa: F401
     pools,
     reductions,
     resize,
+    sampling,
     sequences,
     shapes,
 )

@@ -13,7 +13,7 @@ from tasks.graph.converters.node import Node
 from tasks.graph.converters.table import MICROSOFT, Family
 
 family = Family("Activations")
-family.expands("Celu", "Shrink", "Softsign", "Swish", "SwiGLU", "GeGLU", "ThresholdedRelu")
+family.expands("Shrink", "Softsign", "Swish", "SwiGLU", "ThresholdedRelu")
 
 
 def hard_sigmoid(x: relax.Expr, alpha: float = 0.2, beta: float = 0.5) -> relax.Expr:
@@ -57,10 +57,12 @@ def _prelu(node: Node) -> relax.Expr:
     return op.add(op.maximum(x, zero), op.multiply(op.minimum(x, zero), slope))
 
 
-@family.converts("Elu", "Selu", since=6)
+@family.converts("Elu", "Celu", "Selu", since=6)
 def _elu(node: Node) -> relax.Expr:
     x = node.wide(0)
-    below = op.multiply(op.subtract(op.exp(x), ex.like(x, 1)), ex.like(x, node.attribute("alpha")))
+    alpha = ex.like(x, node.attribute("alpha"))
+    power = op.exp(op.divide(x, alpha) if node.operator == "Celu" else x)
+    below = op.multiply(op.subtract(power, ex.like(x, 1)), alpha)
     y = op.where(op.less(x, ex.like(x, 0)), below, x)
     return op.multiply(y, ex.like(x, node.attribute("gamma"))) if node.operator == "Selu" else y
 
@@ -111,7 +113,7 @@ def _softmax(node: Node) -> relax.Expr:
     x = node.wide(0)
     shape, axis = ex.shape_of(x), node.attribute("axis") % x.ty.ndim
     if node.version < 13:
-        x = node.emit(ex.reshape(x, (*shape[:axis], math.prod(shape[axis:]))))
+        x, axis = node.emit(ex.reshape(x, (math.prod(shape[:axis]), math.prod(shape[axis:])))), -1
     if node.operator == "Hardmax":
         first = op.argmax(x, axis, keepdims=True)
         y = op.astype(op.equal(first, ex.positions_along(x, axis)), ex.dtype_of(x))

@@ -153,7 +153,7 @@ def _extreme(node: Node) -> relax.Expr:
     for other in others:
         result = pick(result, other)
         if ex.is_float(other) and not (ex.is_constant(other) and not _has_nan(other)):
-            result = op.where(op.not_equal(other, other), other, result)
+            result = op.where(op.isnan(other), other, result)
     return result
 
 

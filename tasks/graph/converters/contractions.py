@@ -12,6 +12,7 @@ from tasks.graph.converters.table import MICROSOFT, Family
 from tasks.graph.converters.windows import Window, same_pads, windows_of
 
 family = Family("Contractions")
+family.expands("CausalConvWithState")
 
 
 def product(node: Node, a: relax.Expr, b: relax.Expr) -> relax.Expr:

@@ -57,6 +57,17 @@ def _lp_pool(node: Node) -> relax.Expr:
     )
 
 
+@family.converts("MaxUnpool")
+def _max_unpool(node: Node) -> relax.Expr:
+    x, indices = node.input(0), node.input(1)
+    windows = windows_of(node, x, node.attribute("kernel_shape"))
+    sizes = [(w.extent - 1) * w.stride + w.taps - w.before - w.after for w in windows]
+    shape, count = node.numbers(2) or [*ex.shape_of(x)[:2], *sizes], math.prod(ex.shape_of(x))
+    zeros = op.broadcast_to(ex.like(x, 0), [math.prod(shape)])
+    flat = op.scatter_nd(zeros, ex.reshape(indices, (count, 1)), ex.reshape(x, (count,)))
+    return ex.reshape(node.indexed(flat), shape)
+
+
 def _whole_windows(node: Node, windows: Sequence[Window]) -> list[Window]:
     """With ceil_mode spelled as padding. A window that would start in the padding is left out."""
     if not node.attribute("ceil_mode"):

@@ -50,8 +50,8 @@ class _Filter(NamedTuple):
 # ONNX's version converter loses the old forms' coordinates and rounding, so they are read here.
 @family.converts("Resize", "Upsample", limits="integers with `nearest` only")
 def _resize(node: Node) -> relax.Expr:
-    keys = ("cubic_coeff_a", "antialias", "exclude_outside")
-    kind = _Filter(node.attribute("mode", "nearest"), *map(node.attribute, keys))
+    defaults = {"mode": "nearest", "cubic_coeff_a": -0.75, "antialias": 0, "exclude_outside": 0}
+    kind = _Filter(*(node.attribute(key, default) for key, default in defaults.items()))
     mapping = node.attribute("coordinate_transformation_mode", "asymmetric")
     rounding, fill = node.attribute("nearest_mode"), node.attribute("extrapolation_value")
     x = node.input(0) if kind.mode == "nearest" else node.wide(0)

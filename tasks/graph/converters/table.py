@@ -6,8 +6,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from tvm import relax
-
 from tasks.graph.converters.node import Node
 
 MICROSOFT = "com.microsoft"
@@ -49,31 +47,6 @@ class Family:
     def expands(self, *operators: str, **traits: Any) -> None:
         """For operators that ONNX defines by a function of simpler ones."""
         self._add("", operators, Converter(None, self._title, **traits))
-
-    def borrows(
-        self, operator: str, inputs: int, attributes: Sequence[str] = (), **traits: Any
-    ) -> None:
-        """Uses TVM's converter, which honours this many inputs, these attributes and one output."""
-
-        def convert(node: Node) -> relax.Expr:
-            from tvm.relax.frontend.onnx import onnx_frontend
-
-            operands = [node.input(i) if node.has(i) else None for i in range(inputs)]
-            given = {
-                key: value.encode() if isinstance(value, str) else value
-                for key in attributes
-                if (value := node.attribute(key)) is not None
-            }
-            builder = relax.BlockBuilder()
-            builder._begin_binding_block()
-            try:
-                theirs = getattr(onnx_frontend, operator).get_converter(node.version)
-                result = theirs(builder, onnx_frontend.onnx_input(operands), given, [{}, {}])
-            finally:
-                block = builder._end_block()
-            return node.graph.splice(block.bindings, result, name=node.name)
-
-        self.converts(operator, **traits)(convert)
 
     def _add(self, domain: str, operators: Sequence[str], converter: Converter) -> None:
         for operator in operators:

@@ -99,3 +99,43 @@ def test_a_relax_module_is_fused_unless_it_is_lowered_already():
 def test_a_symbolic_relax_module_is_refused_with_the_fix():
     with pytest.raises(InputError, match=r"parameter x .*BindSymbolicVars"):
         relax_tasks(perceptron(tirx.Var("n", "int64")))
+
+
+def test_patches_that_become_a_sequence_need_no_transpose_and_keep_their_norm_whole(tmp_path):
+    text = """n (float[1,3,8,8] x, float[6,3,4,4] w, float[1,1,6] w_token, float[6] w_gain)
+        => (float[1,5,6] y) <int64[3] flat = {1,6,4}> {
+        c = Conv <strides = [4,4]> (x, w) r = Reshape(c, flat) t = Transpose <perm = [0,2,1]> (r)
+        s = Concat <axis = 1> (w_token, t) y = LayerNormalization(s, w_gain) }"""
+    tasks = onnx_tasks(networks.save(tmp_path, text))
+    assert list(counts(tasks)) == ["conv4x4_2x2x6", "concat_mean_subtract_5x6"]
+
+
+@pytest.mark.parametrize("norm", ["LayerNormalization", "RMSNormalization"])
+def test_a_norm_after_a_transpose_of_three_axes_is_one_kernel(tmp_path, norm):
+    text = f"""n (float[2,6,5] x, float[6] w) => (float[2,5,6] y) {{
+        t = Transpose <perm = [0,2,1]> (x) y = {norm}(t, w) }}"""
+    assert list(counts(onnx_tasks(networks.save(tmp_path, text, 23))).values()) == [1]
+
+
+def test_fused_attention_gives_the_kernels_of_a_plain_export(tmp_path):
+    text = """n (float[1,6,16] x, float[16,48] w, float[48] w_b, float[16,16] w_o, float[16] w_g,
+                 int32[1,6] mask) => (float[1,6,16] y) {
+        a = com.microsoft.Attention <num_heads = 2> (x, w, w_b, mask) o = MatMul(a, w_o)
+        y = com.microsoft.SkipLayerNormalization(o, x, w_g, w_g, w_g) }"""
+    assert counts(onnx_tasks(networks.save(tmp_path, text))) == {
+        "matmul_add_6x16": 3,
+        "greater_where_6": 1,
+        "matmul_multiply_add_2x6x6": 1,
+        "softmax_2x6x6": 1,
+        "matmul_2x6x8": 1,
+        "matmul_add_6x16_2": 1,
+        "mean_subtract_multiply_6x16": 1,
+    }
+
+
+def test_a_relax_module_sums_float16_in_float32():
+    builder, x = relax.BlockBuilder(), relax.Var("x", relax.TensorType((4, 4), "float16"))
+    with builder.function("main", [x]):
+        builder.emit_func_output(relax.op.mean(relax.op.matmul(x, x), [0]))
+    stages = [stage for task in relax_tasks(builder.get()) for stage in task.workload.stages]
+    assert [stage.reduction.dtype for stage in stages if stage.reduction] == ["float32"] * 2

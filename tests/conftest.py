@@ -1,0 +1,7 @@
+def pytest_addoption(parser):
+    parser.addoption("--graphs", type=int, default=24, help="how many random graphs of each kind")
+
+
+def pytest_generate_tests(metafunc):
+    if "graph_seed" in metafunc.fixturenames:
+        metafunc.parametrize("graph_seed", range(metafunc.config.getoption("graphs")))
