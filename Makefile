@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test check bench ranker
+.PHONY: install demo test test-lowest check bench ranker
 
 install: $(INSTALLED)
 
@@ -18,6 +18,16 @@ demo: $(INSTALLED)
 
 test: $(INSTALLED)
 	$(BIN)/pytest
+
+# The tests on the oldest release of each dependency that pyproject.toml allows.
+LOWEST := .cache/lowest
+
+test-lowest: $(INSTALLED)
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(LOWEST)
+	$(BIN)/uv pip install --quiet --python $(LOWEST) --resolution lowest-direct --only-binary :all: \
+		--requirement pyproject.toml --extra onnx --extra dask --extra postgres
+	$(BIN)/uv pip install --quiet --python $(LOWEST) --editable . cryptography hypothesis pytest
+	$(LOWEST)/bin/pytest
 
 check: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -37,7 +37,8 @@ def matmul(rows: int) -> tuner.Task:
 
 def made_up_trial(run_id: int, task: RunTask, number: int, rng: random.Random) -> Trial:
     knobs = {knob: rng.randrange(1, 64) for knob in KNOBS} | {"number": number}
-    config = {"groups": [{"position": 0, "sketch": "contraction", "version": 1, "knobs": knobs}]}
+    group = {"position": 0, "sketch": "contraction", "version": 1, "knobs": knobs}
+    config = {"groups": [group], "exact": True}
     latency_s = rng.uniform(1e-4, 1e-3)
     timings_s = [latency_s * rng.uniform(1, 1.1) for _ in range(3)]
     outcome: tuple[Any, ...] = ("ok", None, latency_s, timings_s)
@@ -53,7 +54,8 @@ def make_database(path: Path, tasks: list[tuner.Task], count: int) -> float:
 
     rng = random.Random(0)
     with Store(path, create=True) as store:
-        machine = Machine(locate(store, tasks[0])[1], "made up", [], 1, "warm")
+        key = locate(store, tasks[0])[1]
+        machine = Machine(key, "made up", [], int(key.split("/")[1].removesuffix("t")), "warm")
         run_tasks = [
             RunTask(task.name, 1, Workload(task.key, "{}", [], task.flops, 1), machine)
             for task in tasks

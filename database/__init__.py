@@ -2,7 +2,8 @@
 
 `store` is the way in. `entities` is what it takes and returns, `schema` how that is laid out, and
 `connection` owns every transaction. `exporting`, `importing` and `pruning` work on a whole
-database. Nothing here knows what a key, a Config or a program means.
+database. `consistency` says what form a usable record has, but nothing here knows what a Config
+or a program means.
 """
 
 from database.entities import (

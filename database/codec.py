@@ -9,7 +9,8 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any, TypeVar
 
-from database.entities import STATUSES, Machine, Record, Run, StoredTask, Workload
+from database import consistency
+from database.entities import Machine, Record, Run, StoredTask, Workload
 
 T = TypeVar("T")
 
@@ -48,6 +49,12 @@ def timestamp(moment: datetime) -> str:
     return moment.astimezone(UTC).isoformat(timespec="microseconds")
 
 
+def column_value(value: Any) -> Any:
+    if isinstance(value, list | dict):
+        return to_json(value)
+    return timestamp(value) if isinstance(value, datetime) else value
+
+
 def now() -> str:
     return timestamp(datetime.now(UTC))
 
@@ -72,53 +79,61 @@ def decompress(blob: bytes) -> str:
     return data.decode()
 
 
-def check_outcome(status: Any, latency_s: Any) -> None:
-    """A good trial has a latency, and a failure is never a number."""
-    if status not in STATUSES:
-        raise ValueError(f"status is {status!r:.40}, not one of {', '.join(STATUSES)}")
-    if status == "ok" and not (isinstance(latency_s, float) and 0 < latency_s < math.inf):
-        raise ValueError(f"latency_s is {latency_s!r:.40}, not a positive number")
-
-
 def workload(row: Any) -> Workload:
     constants = from_json("constants", row.constants, list)
+    for name, number in (("flops", row.flops), ("bytes_moved", row.bytes_moved)):
+        consistency.check_figure(name, number, (0, 2**63))
     return Workload(row.key, decompress(row.func), constants, row.flops, row.bytes_moved)
 
 
 def machine(row: Any) -> Machine:
+    consistency.check_machine(row.key, row.threads, row.cache)
     return Machine(**row._asdict() | {"features": from_json("features", row.features, list)})
 
 
 def run(row: Any, tasks: list[StoredTask]) -> Run:
     """A damaged field comes back blank: it only describes the run, whose records are still good."""
-    decoded = {"settings": {}, "phases_s": {}, "started": datetime.fromtimestamp(0, UTC)}
-    with suppress(TypeError, ValueError):
-        decoded["started"] = datetime.fromisoformat(row.started)
-    for column in ("settings", "phases_s"):
+    decoded: dict[str, Any] = dict.fromkeys(_RUN_FIGURES)
+    decoded |= {"settings": {}, "phases_s": {}, "started": datetime.fromtimestamp(0, UTC)}
+    with suppress(TypeError, ValueError, OverflowError):
+        started = datetime.fromisoformat(row.started).astimezone(UTC)
+        consistency.check_date("started", started)
+        decoded["started"] = started
+    with suppress(ValueError):
+        decoded["settings"] = from_json("settings", row.settings, dict)
+    with suppress(ValueError):
+        phases_s = from_json("phases_s", row.phases_s, dict)
+        for phase, seconds in phases_s.items():
+            consistency.check_figure(phase, seconds, consistency.DURATION_S)
+        decoded["phases_s"] = phases_s
+    for column, bounds in _RUN_FIGURES.items():
         with suppress(ValueError):
-            decoded[column] = from_json(column, getattr(row, column), dict)
-    return Run(**row._asdict() | decoded, tasks=tasks)
+            consistency.check_figure(column, getattr(row, column), bounds)
+            decoded[column] = getattr(row, column)
+    counted = [task._replace(occurrences=task.occurrences or 1) for task in tasks]
+    return Run(**row._asdict() | decoded, tasks=counted)
 
 
 def record(row: Any) -> Record:
     """Decode a row of `queries.RECORDS`. SQLite lets any value into any column, so check them."""
     fields = dict(zip(Record.__slots__, row, strict=True))
-    check_outcome(fields["status"], fields["latency_s"])
     for column, kind in _KINDS:
         if not isinstance(fields[column], kind):
             raise ValueError(f"{column} is {fields[column]!r:.40}")
     fields["config"] = from_json("config", fields["config"], dict)
     fields["timings_s"] = from_json("timings_s", fields["timings_s"], list)
-    if not all(isinstance(timing_s, float | int) for timing_s in fields["timings_s"]):
-        raise ValueError("timings_s is not a list of numbers")
     fields["date"] = datetime.fromisoformat(fields["date"])
+    consistency.check_record(fields)
     return Record(**fields)
 
 
 _KINDS: list[tuple[str, Any]] = [
     *((column, str) for column in ("name", "workload", "machine", "date", "tvm_version")),
-    *((c, float | None) for c in ("latency_s", "reference_s", "first_latency_s", "predicted")),
     ("reason", str | None),
-    ("elapsed_s", float),
     ("flops", int),
 ]
+_RUN_FIGURES = {
+    "wall_s": consistency.DURATION_S,
+    "peak_flops_per_s": consistency.RATE_PER_S,
+    "bandwidth_bytes_per_s": consistency.RATE_PER_S,
+}

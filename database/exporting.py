@@ -47,7 +47,8 @@ def entries(store: Store, where: Filter = EVERYTHING) -> Iterator[Entry]:
             del entry["id"]
             entry["run"] = context.run(entry.pop("run_id")).uid
             entry["format"] = FORMAT
-            if record.id in with_program and (program := store.program(record.id)):
+            has_program = record.status == "ok" and record.id in with_program
+            if has_program and (program := store.program(record.id)):
                 entry["program"] = _packed(program)
             if definitions := context.definitions(record):
                 entry["defines"] = definitions

@@ -11,12 +11,10 @@ from typing import Any, TextIO
 
 import sqlalchemy as sa
 
-from database import codec, entry_fields, exporting, writes
+from database import exporting
 from database.errors import BadDatabase, NotADatabase
 from database.location import File, parse
-from database.schema import machines, programs, records, runs, workloads
 from database.store import PAGE_ROWS, Store
-from database.writes import Row
 
 MAX_LINE_CHARS = 256 << 20
 
@@ -51,7 +49,23 @@ def open_source(location: str | os.PathLike[str]) -> Iterator[Source]:
 
 def merge(store: Store, source: Source) -> Imported:
     """Add the records that `store` lacks, in one transaction. Those it has stay as they are."""
-    return store.connection.write(lambda sql: _Merge(sql).add_all(source), repeatable=False)
+    from database.merging import Merge  # imports pydantic, which no other command needs
+
+    def add_all(sql: sa.Connection) -> Imported:
+        merging, total = Merge(sql), 0
+        for place, entry in source:
+            _check_format(place, entry)
+            try:
+                merging.add(entry)
+            except (ValueError, RecursionError) as error:
+                raise BadDatabase(f"{place}: {error}; {_EXPORT_AGAIN}.") from None
+            total += 1
+            if total % PAGE_ROWS == 0:
+                merging.flush()
+        merging.flush()
+        return Imported(merging.added, total - merging.added)
+
+    return store.connection.write(add_all, repeatable=False)
 
 
 def _is_database(file: File) -> bool:
@@ -98,88 +112,9 @@ def _lines(label: str, file: TextIO) -> Source:
         yield place, entry
 
 
-class _Merge:
-    """One import's transaction. Records are inserted a page at a time."""
-
-    def __init__(self, sql: sa.Connection) -> None:
-        self._sql = sql
-        self._run_ids: dict[str, int] = {}
-        self._pairs: set[tuple[str, str]] = set()
-        self._page: list[Row] = []
-        self._programs: list[tuple[Row, bytes]] = []
-        self._added = 0
-
-    def add_all(self, source: Source) -> Imported:
-        total = 0
-        for place, entry in source:
-            _check_format(place, entry)
-            try:
-                self._add(entry_fields.read(entry, entry_fields.ENTRY))
-            except (ValueError, RecursionError) as error:
-                raise BadDatabase(f"{place}: {error}; {_EXPORT_AGAIN}.") from None
-            total += 1
-            if len(self._page) == PAGE_ROWS:
-                self._flush()
-        self._flush()
-        return Imported(self._added, total - self._added)
-
-    def _add(self, row: Row) -> None:
-        codec.check_outcome(row["status"], row["latency_s"])
-        if definitions := row.pop("defines"):
-            self._define(definitions)
-        pair = row["workload"], row["machine"]
-        if pair not in self._pairs:
-            self._require(*pair)
-            writes.mark_tuned(self._sql, {pair}, row["date"])
-            self._pairs.add(pair)
-        row["run_id"] = self._run_id(row.pop("run"))
-        row["digest"] = codec.digest(row["config"], row["tvm_version"])
-        if program := row.pop("program"):
-            self._programs.append((row, program))
-        self._page.append(row)
-
-    def _define(self, definitions: Row) -> None:
-        writes.insert_new(self._sql, workloads, definitions["workloads"] or [])
-        writes.insert_new(self._sql, machines, definitions["machines"] or [])
-        if run := definitions["run"]:
-            tasks = run.pop("tasks")
-            for task in tasks:
-                self._require(task["workload"], task["machine"])
-            run_id = writes.insert_run(self._sql, run, tasks)
-            # An earlier import may have caught this run before it finished.
-            self._sql.execute(
-                runs.update().where(runs.c.id == run_id, runs.c.wall_s.is_(None)), run
-            )
-
-    def _require(self, workload: str, machine: str) -> None:
-        self._find("workload", workloads.c.key, workloads.c.key, workload)
-        self._find("machine", machines.c.key, machines.c.key, machine)
-
-    def _run_id(self, uid: str) -> int:
-        if uid not in self._run_ids:
-            self._run_ids[uid] = self._find("run", runs.c.id, runs.c.uid, uid)
-        return self._run_ids[uid]
-
-    def _find(self, kind: str, wanted: sa.Column[Any], column: sa.Column[str], key: str) -> Any:
-        found = self._sql.scalar(sa.select(wanted).where(column == key))
-        if found is None:
-            raise ValueError(f"the line that defines {kind} {key!r:.60} is missing or out of order")
-        return found
-
-    def _flush(self) -> None:
-        self._added += writes.insert_new(self._sql, records, self._page)
-        for row, ir in self._programs:
-            same = (
-                records.c[column] == row[column] for column in ("workload", "machine", "digest")
-            )
-            record_id = self._sql.scalar(sa.select(records.c.id).where(*same))
-            writes.insert_new(self._sql, programs, [{"record_id": record_id, "ir": ir}])
-        self._page, self._programs = [], []
-
-
 def _check_format(place: str, entry: Any) -> None:
     version = entry.get("format") if isinstance(entry, dict) else None
-    if type(version) is not int:
+    if type(version) is not int or version < 1:
         raise BadDatabase(f"{place}: not an exported record; give a file from `tune db export`.")
     if version > exporting.FORMAT:
         raise BadDatabase(

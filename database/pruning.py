@@ -4,9 +4,6 @@ from dataclasses import dataclass
 
 import sqlalchemy as sa
 
-from database import codec, queries
-from database.entities import Record
-from database.queries import Filter
 from database.schema import pairs, records
 from database.store import Store
 
@@ -32,12 +29,16 @@ def prune(store: Store, keep: int, dry_run: bool = False) -> list[Pruned]:
 
     def prune_all(sql: sa.Connection) -> list[Pruned]:
         if sql.dialect.name == "postgresql" and not dry_run:
-            # No tuner may crown another record between our look and our delete.
+            # No tuner may confirm another record between our look and our delete.
             sql.exec_driver_sql("LOCK TABLE records IN EXCLUSIVE MODE")
         keys = sql.execute(
             sa.select(pairs.c.workload, pairs.c.machine).order_by(*pairs.primary_key)
         ).all()
-        outcomes = (_prune_pair(sql, w, m, min(keep, 2**62), dry_run) for w, m in keys)
+        bests = {(w, m): [store.best(w, m), store.best(w, m, exact=True)] for w, m in keys}
+        outcomes = (
+            _prune_pair(sql, w, m, min(keep, 2**62), [b.id for b in bests[w, m] if b], dry_run)
+            for w, m in keys
+        )
         return [outcome for outcome in outcomes if outcome.removed]
 
     if dry_run:
@@ -49,7 +50,7 @@ def prune(store: Store, keep: int, dry_run: bool = False) -> list[Pruned]:
 
 
 def _prune_pair(
-    sql: sa.Connection, workload: str, machine: str, keep: int, dry_run: bool
+    sql: sa.Connection, workload: str, machine: str, keep: int, best_ids: list[int], dry_run: bool
 ) -> Pruned:
     of_pair = sa.and_(records.c.workload == workload, records.c.machine == machine)
     by_worth = (
@@ -58,11 +59,10 @@ def _prune_pair(
         .order_by(records.c.status != "ok", records.c.confirmed.desc(), records.c.latency_s)
         .order_by(records.c.id.desc())
     )
-    bests = [_best(sql, workload, machine, exact) for exact in (False, True)]
     doomed = sa.and_(
         of_pair,
         records.c.id.not_in(by_worth.limit(keep).correlate(None)),
-        records.c.id.not_in([best.id for best in bests if best]),
+        records.c.id.not_in(best_ids),
     )
     total = sql.execute(sa.select(sa.func.count()).where(of_pair)).scalar_one()
     removed = sql.execute(sa.select(sa.func.count()).where(doomed)).scalar_one()
@@ -70,14 +70,3 @@ def _prune_pair(
     if removed and not dry_run:
         sql.execute(records.delete().where(doomed))
     return Pruned(str(name), workload, machine, removed, total - removed)
-
-
-def _best(sql: sa.Connection, workload: str, machine: str, exact: bool) -> Record | None:
-    """What a look-up would return: the first record in rank that is not damaged."""
-    with sql.execute(queries.ranked(workload, machine, Filter(exact=exact))) as rows:
-        for row in rows:
-            try:
-                return codec.record(row)
-            except ValueError:
-                continue
-    return None

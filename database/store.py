@@ -6,6 +6,7 @@ import uuid
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, Self, TypeVar
 
 import sqlalchemy as sa
@@ -15,6 +16,7 @@ from database.connection import Connection
 from database.entities import Machine, Record, Retiming, Run, RunInfo, StoredTask, Trial, Workload
 from database.location import parse
 from database.queries import Filter
+from database.run_facts import RunFacts
 from database.schema import machines, pairs, programs, records, run_tasks, runs, workloads
 
 T = TypeVar("T")
@@ -79,7 +81,11 @@ class Store:
 
         If that Config was already measured there with the same TVM, that record stands.
         """
-        return self.connection.write(lambda sql: writes.add_trial(sql, trial))
+        tvm_version = self._run_of(trial).tvm_version
+        if tvm_version is None:
+            raise ValueError(f"run_id is {trial.run_id}; use an id that start_run returned.")
+        self._run_of(trial).check(trial.workload, trial.machine, tvm_version)
+        return self.connection.write(lambda sql: writes.add_trial(sql, trial, tvm_version))
 
     def retime(self, retimings: list[Retiming]) -> None:
         """Replace the timings of some records together, so that no reader sees half a verdict.
@@ -163,7 +169,7 @@ class Store:
         if not 0 < record_id < 2**63:
             return None
         query = queries.RECORDS.where(records.c.id == record_id)
-        return self._one(f"record {record_id}", query, codec.record)
+        return self._one(f"record {record_id}", query, self._record)
 
     def program(self, record_id: int) -> str | None:
         """The scheduled IR of a record that was once a best."""
@@ -204,10 +210,27 @@ class Store:
         found = []
         for row in rows:
             try:
-                found.append(codec.record(row))
+                found.append(self._record(row))
             except ValueError as damage:
                 self._warn(f"record {row.id}", damage)
         return found
+
+    def _record(self, row: Any) -> Record:
+        record = codec.record(row)
+        self._run_of(record).check(record.workload, record.machine, record.tvm_version)
+        return record
+
+    @cached_property
+    def _runs(self) -> dict[int, RunFacts]:
+        return {}
+
+    def _run_of(self, trial: Trial | Record) -> RunFacts:
+        """It is read once, and again only if it lacks the trial's task: imports can add tasks."""
+        known = self._runs.get(trial.run_id)
+        if known is None or (trial.workload, trial.machine) not in known.pairs:
+            known = self.connection.read(lambda sql: RunFacts.read(sql, trial.run_id))
+            self._runs[trial.run_id] = known
+        return known
 
     def _warn(self, what: str, damage: ValueError) -> None:
         if what not in self._warned:

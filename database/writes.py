@@ -1,23 +1,52 @@
 """The statements that add to the database. Each does nothing the second time."""
 
 import json
+from collections.abc import Callable
 from typing import Any
 
 import sqlalchemy as sa
 
-from database import codec, queries
+from database import codec, consistency, queries
 from database.connection import upsert
 from database.entities import Retiming, RunInfo, Trial
 from database.location import without_passwords
+from database.run_facts import RunFacts
 from database.schema import machines, pairs, programs, records, run_tasks, runs, workloads
 
 Row = dict[str, Any]
+
+# Every trial waits for these. They are text because SQLAlchemy 2.0 compiles an upsert at each use.
+_TRIAL_COLUMNS = [column.name for column in records.c if column is not records.c.id]
+_INSERT_TRIAL = (
+    f"INSERT INTO records ({', '.join(_TRIAL_COLUMNS)}) "
+    f"VALUES (:{', :'.join(_TRIAL_COLUMNS)}) ON CONFLICT DO NOTHING"
+)
+_INSERT_TRIAL_IN_SQLITE = sa.text(_INSERT_TRIAL)  # It has no RETURNING before 3.35.
+_INSERT_TRIAL_IN_POSTGRESQL = sa.text(f"{_INSERT_TRIAL} RETURNING id")
+_KEEP_PROGRAM = sa.text(
+    "INSERT INTO programs (record_id, ir) VALUES (:record_id, :ir) "
+    "ON CONFLICT (record_id) DO UPDATE SET ir = excluded.ir"
+)
 
 
 def insert_new(sql: sa.Connection, table: sa.Table, rows: list[Row]) -> int:
     """Insert those of `rows` whose keys the table lacks, and count them."""
     insert = upsert(sql, table).on_conflict_do_nothing().execution_options(preserve_rowcount=True)
     return sql.execute(insert, rows).rowcount if rows else 0
+
+
+def define(
+    sql: sa.Connection, table: sa.Table, rows: list[Row], decode: Callable[[Any], object]
+) -> None:
+    """Store workloads or machines. One that is there already stays, unless it is damaged."""
+    if insert_new(sql, table, rows) == len(rows):
+        return
+    for row in rows:
+        is_it = table.c.key == row["key"]
+        try:
+            decode(sql.execute(table.select().where(is_it)).one())
+        except ValueError:
+            sql.execute(table.update().where(is_it), row)
 
 
 def insert_run(sql: sa.Connection, run: Row, tasks: list[Row]) -> int:
@@ -56,8 +85,8 @@ def start_run(sql: sa.Connection, uid: str, info: RunInfo) -> int:
         vars(machine) | {"features": codec.to_json(machine.features)}
         for _, machine in sorted({t.machine.key: t.machine for t in info.tasks}.items())
     ]
-    insert_new(sql, workloads, workload_rows)
-    insert_new(sql, machines, machine_rows)
+    define(sql, workloads, workload_rows, codec.workload)
+    define(sql, machines, machine_rows, codec.machine)
     run = {
         "uid": uid,
         "started": codec.now(),
@@ -80,22 +109,24 @@ def start_run(sql: sa.Connection, uid: str, info: RunInfo) -> int:
     return insert_run(sql, run, tasks)
 
 
-def add_trial(sql: sa.Connection, trial: Trial) -> int:
-    tvm_version = sql.scalar(sa.select(runs.c.tvm_version).where(runs.c.id == trial.run_id))
-    if tvm_version is None:
-        raise ValueError(f"run_id is {trial.run_id}; use an id that start_run returned.")
+def add_trial(sql: sa.Connection, trial: Trial, tvm_version: str) -> int:
     row = trial_row(trial, tvm_version)
-    insert = upsert(sql, records).on_conflict_do_nothing().returning(records.c.id)
-    record_id = sql.scalar(insert, row)
+    if sql.dialect.name == "postgresql":
+        record_id = sql.scalar(_INSERT_TRIAL_IN_POSTGRESQL, row)
+    else:
+        inserted = sql.execute(_INSERT_TRIAL_IN_SQLITE, row)
+        record_id = inserted.lastrowid if inserted.rowcount else None
     if record_id is None:
         same_pair = queries.of_pair(trial.workload, trial.machine)
         twin = sql.execute(same_pair.where(records.c.digest == row["digest"])).one()
         record_id = twin.id
         try:
             codec.record(twin)
+            RunFacts.read(sql, twin.run_id).check(twin.workload, twin.machine, twin.tvm_version)
         except ValueError:
             # Left damaged, it would hide every later measurement of this Config.
             sql.execute(records.update().where(records.c.id == record_id), row)
+            sql.execute(programs.delete().where(programs.c.record_id == record_id))
     _keep_program(sql, record_id, trial.program)
     return record_id
 
@@ -109,7 +140,7 @@ def retime(sql: sa.Connection, retimings: list[Retiming]) -> None:
             "reference_s": codec.finite(retiming.reference_s),
             "confirmed": bool(retiming.confirmed),
         }
-        codec.check_outcome("ok", timing["latency_s"])
+        consistency.check_outcome("ok", timing["latency_s"])
         updated = sql.execute(records.update().where(records.c.id == retiming.record_id), timing)
         if updated.rowcount:  # It may have been pruned meanwhile.
             _keep_program(sql, retiming.record_id, retiming.program)
@@ -130,7 +161,8 @@ def _unconfirm_rivals(sql: sa.Connection, retimings: list[Retiming]) -> None:
 
 def trial_row(trial: Trial, tvm_version: str) -> Row:
     latency_s = codec.finite(trial.latency_s) if trial.status == "ok" else None
-    codec.check_outcome(trial.status, latency_s)
+    consistency.check_outcome(trial.status, latency_s)
+    consistency.check_config(trial.config, trial.exact)
     config = codec.to_json(trial.config)
     return {
         "run_id": trial.run_id,
@@ -156,6 +188,4 @@ def trial_row(trial: Trial, tvm_version: str) -> Row:
 
 def _keep_program(sql: sa.Connection, record_id: int, program: str | None) -> None:
     if program is not None:
-        ir = {"ir": codec.compress(program)}
-        keep = upsert(sql, programs).on_conflict_do_update(index_elements=["record_id"], set_=ir)
-        sql.execute(keep, ir | {"record_id": record_id})
+        sql.execute(_KEEP_PROGRAM, {"record_id": record_id, "ir": codec.compress(program)})

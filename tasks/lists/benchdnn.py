@@ -28,7 +28,7 @@ _PARSERS: dict[str, Callable[[str], Conv | Matmul]] = {
 }
 _OTHER_DRIVERS = re.compile(
     "binary|[bgl]norm|brgemm|concat|deconv|eltwise|graph|lrn|pool|prelu|reduction|reorder"
-    "|resampling|rnn|shuffle|softmax|sum|zeropad"
+    "|resampling|rnn|shuffle|softmax|sum|zeropad|sdpa|gated_mlp"
 )
 _TELLING_WORD = re.compile(
     r"--(batch=|reset$|conv$|ip$|matmul$)|(g|mb|[io][cdhw]|[kspd][dhw])[0-9]+_?[a-z]{1,2}[0-9]"
@@ -44,6 +44,11 @@ def recognises(text: str) -> bool:
 def read(path: Path, text: str) -> list[Layer]:
     reader = _Reader()
     reader.read(path, text)
+    if reader.skipped and not reader.layers:
+        raise InputError(
+            f"{path}: holds no layer that can be tuned: every problem is under "
+            f"{listing(reader.skipped)}; add one that is not."
+        )
     if reader.ignored:
         _log.warning("%s: passed over the options %s.", path, listing(reader.ignored, most=20))
     for reason, count in reader.skipped.items():

@@ -9,7 +9,10 @@ from dataclasses import replace
 from tasks.layers import Conv, Epilogue, Matmul
 from tasks.lists.text import whole_number
 
-# Each option that `apply` reads, under every spelling that benchdnn has had for it.
+# These make a problem another computation than its sizes say: experts, sparse operands, gaps.
+_UNTUNABLE = ("grouped", "encoding", "strides")
+
+# Each option that is read here, under every spelling that benchdnn has had for it.
 OPTIONS = {
     "mb": "mb",
     "dt": "dt",
@@ -20,6 +23,7 @@ OPTIONS = {
     "stag": "stag",
     "wtag": "wtag",
     "attr-post-ops": "attr-post-ops",
+    **{name: name for name in _UNTUNABLE},
 }
 
 # By the types of source and weights. The destination's type follows from ours.
@@ -52,6 +56,9 @@ def blocker(options: Mapping[str, str]) -> str | None:
         return f"--dir={options['dir'].upper()}"
     if _dtype(options) is None:
         return f"--dt={options['dt']}"
+    for name in _UNTUNABLE:
+        if options.get(name, "").strip(":"):  # Colons alone are each operand's default.
+            return f"--{name}={options[name]}"
     return None
 
 

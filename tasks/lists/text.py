@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from fractions import Fraction
 from pathlib import Path
 
 from tasks.layers import MAX_EXTENT
@@ -15,6 +16,7 @@ MAX_ROWS = 100_000
 
 # Spreadsheets write 64 as 64.0 or 64,00. Three zeros are left out: 1.000 may be a thousand.
 _WHOLE_NUMBER = re.compile(r"([+-]?[0-9]{1,20})(?:[.,]00?)?")
+_SCIENTIFIC = re.compile(r"[+-]?[0-9](?:[.,][0-9]{1,20})?[eE][+-]?[0-9]{1,2}")
 
 
 def read_bytes(path: Path, limit_bytes: int = -1) -> bytes:
@@ -60,16 +62,22 @@ def at(origin: str) -> Iterator[None]:
 
 
 def whole_number(what: str, text: str, minimum: int = 1) -> int:
-    match = _WHOLE_NUMBER.fullmatch(text.strip())
-    if not match:
+    if plain := _WHOLE_NUMBER.fullmatch(text.strip()):
+        value = int(plain[1])
+    elif _SCIENTIFIC.fullmatch(text.strip()) and (exact := _fraction(text)).denominator == 1:
+        value = exact.numerator
+    else:
         fix = "use a whole number, in digits alone"
         raise InputError(f"{what} is {quote(text) if text else 'empty'}; {fix}.")
-    value = int(match[1])
     if value < minimum:
         raise InputError(f"{what} is {value}; use a whole number of {minimum} or more.")
     if value > MAX_EXTENT:
         raise InputError(f"{what} is {value}; use at most {MAX_EXTENT:,}.")
     return value
+
+
+def _fraction(text: str) -> Fraction:
+    return Fraction(text.replace(",", "."))
 
 
 def extents(what: str, text: str, minimum: int = 1) -> tuple[int, ...]:

@@ -14,6 +14,11 @@ def start(store, *tasks, source="model", tvm_version="0.27", settings=None):
     return store.start_run(RunInfo(source, settings or {}, "0.1", tvm_version, tasks))
 
 
+def config(knobs, exact=True):
+    group = {"position": 0, "sketch": "contraction", "version": 1, "knobs": knobs}
+    return {"groups": [group], "exact": exact}
+
+
 def trial(run_id, rows, latency_s=None, **changes):
     """A trial of the Config numbered `rows`; with no latency, one that crashed."""
     fields = {
@@ -21,7 +26,7 @@ def trial(run_id, rows, latency_s=None, **changes):
         "name": "conv",
         "workload": CONV.key,
         "machine": ZEN.key,
-        "config": {"groups": [{"position": 0, "sketch": "contraction", "knobs": {"rows": rows}}]},
+        "config": config({"rows": rows}, changes.get("exact", True)),
         "exact": True,
         "status": "ok" if latency_s else "crashed",
         "reason": None if latency_s else "SIGSEGV",

@@ -8,9 +8,11 @@ import pytest
 
 from database import BadDatabase, Filter, Store, exporting, importing
 from database.importing import Imported
-from tests.database.samples import ARM, CONV, POOL, ZEN, execute, fill, start, trial
+from tests.database.samples import ARM, CONV, POOL, ZEN, config, execute, fill, start, trial
 
 sqlite_only = pytest.mark.parametrize("location", ["sqlite"], indirect=True)
+
+FAILURE = {"status": "wrong", "latency_s": None, "first_latency_s": None}
 
 
 @pytest.fixture
@@ -87,16 +89,33 @@ def test_an_export_as_editors_save_it(origin, store, load):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"latency_s": "1ms"}, 'latency_s is "1ms", where a number belongs'),
+        ({"latency_s": "1ms"}, 'latency_s is "1ms", but should be a valid number'),
         ({"latency_s": float("nan")}, "latency_s is NaN"),
-        ({"latency_s": 0}, "latency_s is 0.0, not a positive number"),
+        ({"latency_s": 0}, "latency_s is 0.0, not a number from 1e-10"),
         ({"status": "fine"}, "status is 'fine', not one of ok, refused"),
-        ({"exact": 1}, "exact is 1, where true or false belongs"),
-        ({"date": "2026-01-31"}, "where a time with its zone"),
-        ({"program": "bm90IHpsaWI="}, "where compressed IR in base64 belongs"),
+        ({"exact": 1}, "exact is 1, but should be a valid boolean"),
+        ({"date": "2026-01-31"}, "should be a time with its zone"),
+        ({"program": "bm90IHpsaWI="}, "should be compressed IR in base64"),
         ({"run": "nowhere"}, "defines run 'nowhere' is missing"),
         ({"machine": ARM.key}, "defines machine 'neoverse.* is missing"),
         ({"defines": {"workloads": [{"key": "k"}]}}, "constants is missing"),
+        ({"latency_s": 1e-320}, "latency_s is 1e-320, not a number from"),
+        ({"reference_s": 0}, "reference_s is 0.0"),
+        ({"timings_s": [-1]}, "one of timings_s is -1"),
+        ({"elapsed_s": 1e200}, "elapsed_s is 1e"),
+        ({"date": "0001-01-01T00:00:00Z"}, "date is "),
+        ({"config": {}}, "config lacks its list of groups"),
+        ({"config": {"groups": [{}], "exact": True}}, "a group of config lacks"),
+        ({"config": config({"rows": [1]})}, "config's knob 'rows' is "),
+        ({"exact": False}, "exact disagrees"),
+        ({"status": "wrong"}, "failed has latency_s set"),
+        (FAILURE | {"confirmed": True}, "failed has confirmed set"),
+        (FAILURE, "failed has a program"),
+        ({"workload": POOL.key}, "flops is 2000000, and its workload has 0"),
+        ({"machine": ARM.key, "defines": {"machines": [vars(ARM)]}}, "not a task of its run"),
+        ({"tvm_version": "0.1"}, "tvm_version is '0.1', which is not its run's"),
+        ({"defines": {"machines": [vars(ZEN) | {"threads": 64}]}}, "has 64 threads"),
+        ({"defines": {"machines": [vars(ZEN) | {"features": ["neon"]}]}}, "has features"),
         ({"format": 2}, "format is 2, .* upgrade tensor-tuner"),
         ({"format": None}, "not an exported record"),
     ],
@@ -105,6 +124,22 @@ def test_a_bad_field_is_named_with_its_line(origin, load, changes, message):
     first, second, *_ = export(origin).splitlines()
     with pytest.raises(BadDatabase, match=f"line 2: .*{message}"):
         load(f"{first}\n{json.dumps(json.loads(second) | changes)}\n")
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"bytes_moved":40000', '"bytes_moved":4', "has bytes_moved 4 here, but 40000 where"),
+        ('"source":"model"', '"source":"mine"', "has source 'mine' here"),
+        ('"count":3', '"count":4', "a task of run .* has count 4 here"),
+        ('"wall_s":10.0', '"wall_s":-1', "defines.run.wall_s is -1"),
+    ],
+)
+def test_a_definition_may_not_contradict_the_stored_one(origin, store, load, old, new, message):
+    load(text := export(origin))
+    with pytest.raises(BadDatabase, match=f"line 1: .*{message}"):
+        load(text.replace(old, new))
+    assert export(store) == text
 
 
 @sqlite_only

@@ -10,7 +10,7 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
 from database import Filter, Retiming, Store, migrations, pruning, schema
-from tests.database.samples import ARM, CONV, POOL, ZEN, execute, fill, start, trial
+from tests.database.samples import ARM, CONV, POOL, ZEN, config, execute, fill, start, trial
 
 
 def latencies(records):
@@ -122,10 +122,12 @@ def test_exact_look_ups_and_pruning_respect_the_best_exact_record(store):
 
 
 def test_a_config_is_stored_once_for_each_tvm(store):
-    first = store.add_trial(trial(start(store), 1, 2e-3, config={"a": 1, "b": 2}))
-    again = store.add_trial(trial(start(store), 1, 1e-3, config={"b": 2, "a": 1}, program="IR"))
+    first = store.add_trial(trial(start(store), 1, 2e-3, config=config({"a": 1, "b": 2})))
+    again = store.add_trial(
+        trial(start(store), 1, 1e-3, config=config({"b": 2, "a": 1}), program="IR")
+    )
     newer = store.add_trial(
-        trial(start(store, tvm_version="0.28"), 1, 3e-3, config={"a": 1, "b": 2})
+        trial(start(store, tvm_version="0.28"), 1, 3e-3, config=config({"a": 1, "b": 2}))
     )
     assert first == again != newer
     assert latencies(store.records()) == [2e-3, 3e-3]
@@ -219,6 +221,13 @@ def test_a_damaged_record_is_skipped_named_and_replaced_when_measured_again(stor
     [
         "latency_s = NULL",
         "latency_s = -1",
+        "latency_s = 1e-320",
+        "reference_s = 0",
+        "config = '{}'",
+        "exact = 0",
+        "tvm_version = 'other'",
+        "run_id = 2",
+        "date = '0001-01-01T00:00:00+00:00'",
         "predicted = 'high'",
         "config = CAST(x'ff' AS TEXT)",
         "timings_s = '[\"fast\"]'",
@@ -236,8 +245,31 @@ def test_any_damaged_column_spoils_only_its_record(store, damage, caplog):
 def test_a_damaged_program_or_run_leaves_the_record_usable(store, caplog):
     fill(store)
     execute(store, "UPDATE programs SET ir = 'junk'")
-    execute(store, "UPDATE runs SET settings = 'junk'")
+    execute(store, "UPDATE runs SET settings = 'junk', peak_flops_per_s = 1e-300")
     assert store.program(2) is None
     assert "the program of record 2 is damaged" in caplog.text
-    assert [run.settings for run in store.runs()] == [{}, {}]
+    assert [(run.settings, run.peak_flops_per_s) for run in store.runs()] == [({}, None)] * 2
     assert store.best(CONV.key, ZEN.key).id == 2
+
+
+def test_a_damaged_definition_is_replaced_by_the_next_run(store):
+    fill(store)
+    execute(store, "UPDATE machines SET threads = 0")
+    assert store.machine(ZEN.key) is None
+    start(store)
+    assert store.machine(ZEN.key) == ZEN
+
+
+def test_a_trial_is_one_statement(store):
+    run_id, statements = start(store), []
+    store.add_trial(trial(run_id, 1, 1.0))
+
+    def note(_connection, _cursor, statement, *_):
+        statements.append(statement.split()[0])
+
+    sa.event.listen(sa.Engine, "before_cursor_execute", note)
+    try:
+        store.add_trial(trial(run_id, 2, 1.0))
+    finally:
+        sa.event.remove(sa.Engine, "before_cursor_execute", note)
+    assert [word for word in statements if word != "BEGIN"] == ["INSERT"]

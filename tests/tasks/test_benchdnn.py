@@ -79,6 +79,18 @@ def test_matmul_options(read):
     assert layer.op == Matmul(3, 5, 4, False, (2,), (2,), False, True, epilogue, dtype="bfloat16")
 
 
+@pytest.mark.parametrize(
+    "option", ["--grouped=0:4:8+8+8+8", "--encoding=csr+0.99::", "--strides=::8x4x1"]
+)
+def test_an_option_that_makes_another_computation_is_passed_over_by_name(read, caplog, option):
+    problem = f"--matmul {option} 32x64:4x64x32"
+    (layer,) = read(f"{problem} {option.partition('=')[0]}= 2x3:3x4")
+    assert layer.op == Matmul(2, 4, 3)
+    assert f"passed over 1 problem under {option!r}" in caplog.text
+    with pytest.raises(InputError, match=re.escape(f"every problem is under {option!r}")):
+        read(problem)
+
+
 def test_what_is_passed_over_is_named(read, caplog):
     layers = read(
         f"--skip-impl=ref --attr-post-ops=mul:f32 --dir=FWD_I,BWD_D {CONV}\n"

@@ -62,6 +62,7 @@ HABITS = {
     "columns reversed": each_line(lambda line: ",".join(reversed(line.split(",")))),
     "quoted": each_line(lambda line: ", ".join(f'"{cell}"' for cell in line.split(","))),
     "no trailing commas": each_line(lambda line: line.rstrip(",")),
+    "exponents": lambda s: re.sub(r",(\d+)(?=,)", lambda m: f",{int(m[1]):.2E}", s),
     "decimals": lambda s: re.sub(r",(\d+)(?=,)", r",\1.0", s),
 }
 
@@ -85,6 +86,10 @@ def test_a_saved_file_reads_like_a_clean_one(read, content, ops, habit):
         (OURS.replace("max_pool", "lstm"), "line 3: op is 'lstm'; use one of conv,"),
         (OURS.replace("2,2,,,,,,", "2,2,,,,,yes,"), "line 3: bias is 'yes', but max_pool has none"),
         (OURS.replace("4,10,64", "4,1.000,64"), "line 4: n is '1.000'"),
+        (OURS.replace("4,10,64", "4,1.5E+00,64"), "line 4: n is '1.5E+00'"),
+        (OURS.replace("4,10,64", "4,1.00000000000000001E+00,64"), "line 4: n is '1.0000"),
+        (OURS.replace("4,10,64", "4,1E+999999999,64"), "line 4: n is '1E+999999999'"),
+        (OURS.replace("4,10,64", "4,1E+10,64"), "line 4: n is 10000000000; use at most"),
         (OURS.replace("4,10,64", "4,10,9999999999"), "line 4: k is 9999999999; use at most"),
         (
             OURS.replace("padding", "paddng"),

@@ -122,9 +122,9 @@ def test_a_pipe_copies_a_database_without_tvm_and_names_a_damaged_record(tmp_pat
         execute(store, "UPDATE records SET config = 'junk' WHERE id = 4")
     export, imported = run("export", "--db", tmp_path / "a.db")
     assert "sqlalchemy" in imported
-    assert not imported & {"tvm", "alembic", "numpy"}
+    assert not imported & {"tvm", "alembic", "numpy", "pydantic"}
     assert "record 4 is damaged" in export.stderr
 
     copy, imported = run("import", "-", "--db", tmp_path / "b.db", input=export.stdout)
     assert copy.stdout.startswith("Added 6 records")
-    assert "tvm" not in imported
+    assert not imported & {"tvm", "alembic"}

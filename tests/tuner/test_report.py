@@ -10,7 +10,7 @@ import click
 import pytest
 
 from database import BadDatabase, Store
-from tests.database.samples import CONV, POOL, ZEN, fill, start, trial
+from tests.database.samples import CONV, POOL, ZEN, config, fill, start, trial
 from tuner.cli.report import report
 from tuner.report.findings import gather
 
@@ -95,7 +95,7 @@ def test_in_a_browser_the_page_is_whole_offline_and_shows_names_as_text(store, t
     run_id = start(store, (NAME, 2, CONV, ZEN), source=NAME)
     for rows in range(1, 6):
         store.add_trial(trial(run_id, rows, 1e-3 / rows, predicted=rows))
-    store.add_trial(trial(run_id, 6, reason=NAME, config={NAME: NAME}))
+    store.add_trial(trial(run_id, 6, reason=NAME, config=config({NAME: NAME})))
     store.finish_run(run_id, 10.0, 1e11, 2e10, {"build": 6.0})
     html = write_report(store, tmp_path / "report.html")
     assert not re.search(r"https?:|url\((?!#)|@import", html)

@@ -38,10 +38,7 @@ def counted(number: int, noun: str) -> str:
 
 def groups(config: dict[str, Any]) -> list[Group]:
     """Read a Config without the space, which may have changed since it was stored."""
-    try:
-        return [Group(str(group["sketch"]), dict(group["knobs"])) for group in config["groups"]]
-    except (KeyError, TypeError, ValueError):
-        return [Group("unknown", config)]
+    return [Group(group["sketch"], group["knobs"]) for group in config["groups"]]
 
 
 def sketches(config: dict[str, Any]) -> str:
