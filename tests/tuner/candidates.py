@@ -8,6 +8,7 @@ import sys
 import time
 import traceback
 from collections import defaultdict
+from pathlib import Path
 from typing import NamedTuple
 
 import tvm
@@ -84,6 +85,7 @@ def diarist(path, size, candidates):
 
     def note(doing, number):
         cpus = "+".join(map(str, sorted(os.sched_getaffinity(0))))
+        names = [name.read_text() for name in Path("/proc/self/task").glob("*/comm")]
         with open(path, "a") as diary:
             print(
                 time.monotonic(),
@@ -91,6 +93,7 @@ def diarist(path, size, candidates):
                 doing,
                 number,
                 cpus,
+                1 + names.count("tuner-worker\n"),
                 file=diary,
             )
         time.sleep(0.003)
@@ -117,6 +120,7 @@ class Note(NamedTuple):
     doing: str
     number: int
     cpus: frozenset
+    threads: int
 
 
 def read_diary(path):
@@ -127,8 +131,9 @@ def read_diary(path):
             doing,
             int(number),
             frozenset(map(int, cpus.split("+"))),
+            int(threads),
         )
-        for at_s, pid, doing, number, cpus in map(str.split, path.read_text().splitlines())
+        for at_s, pid, doing, number, cpus, threads in map(str.split, path.read_text().splitlines())
     ]
 
 

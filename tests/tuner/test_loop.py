@@ -146,3 +146,35 @@ def test_the_nearest_winner_comes_first_and_another_kind_never():
         winners.add(space.workload, configs[size])
     assert winners.nearest(dense(900).workload) == [configs[1024], configs[64]]
     assert winners.nearest(tuner.load_tasks("resnet50")[1].workload) == []
+
+
+def stop_after(trials):
+    def on_change(loop):
+        if loop.trials >= trials:
+            loop.interrupt.set()
+
+    return on_change
+
+
+@pytest.mark.parametrize("exhausted", [False, True])
+def test_the_leaders_of_an_interrupted_run_enter_the_next_final(store, exhausted):
+    task, machine = dense(96), Machine()
+    tune(store, machine, [task], trials=1, strategy="random")
+    slow, settings = best_config(store, task), Settings(trials=99, strategy="random", started_s=0)
+    Loop([task], settings, store, machine, stop_after(25), Parts(clock=lambda: 0)).run()
+    assert best_config(store, task) == slow != min(machine.tried, key=true_s)
+
+    scheduler = (lambda *_: None) if exhausted else by_payoff
+    parts = Parts(scheduler=scheduler, clock=lambda: 0)
+    result = Loop(
+        [task], Settings(trials=1, started_s=0), store, last := Machine(), parts=parts
+    ).run()
+    assert best_config(store, task) == min(machine.tried + last.tried, key=true_s)
+    assert result.latency_s == true_s(best_config(store, task))
+
+
+def test_a_final_that_is_decided_is_not_held_again(store):
+    tune(store, Machine(), [task := dense(96)], trials=10, strategy="random")
+    parts = Parts(scheduler=lambda *_: None, clock=lambda: 0)
+    Loop([task], Settings(trials=1, started_s=0), store, idle := Machine(), parts=parts).run()
+    assert idle.jobs == []

@@ -1,0 +1,53 @@
+"""A record that belongs to another workload is never served, and never stays the best."""
+
+import contextlib
+import sqlite3
+
+import numpy as np
+import pytest
+
+import tuner
+from tests.kernels import elementwise
+
+PLUS_ONE, TIMES_FIVE, LONGER = (
+    tuner.Task(elementwise((size,), formula), name)
+    for name, size, formula in (
+        ("plus_one", 64, lambda a: a + 1),
+        ("times_five", 64, lambda a: a * 5),
+        ("longer", 640, lambda a: a * 5),
+    )
+)
+
+
+@pytest.fixture(scope="module")
+def tuned(tmp_path_factory):
+    db = tmp_path_factory.mktemp("planted") / "t.db"
+    tuner.tune([PLUS_ONE, TIMES_FIVE, LONGER], trials=3, db=db, threads=1)
+    return db.read_bytes()
+
+
+@pytest.fixture(params=["plus_one", "longer"])
+def db(request, tuned, tmp_path):
+    """Another task's record, under the key of `x * 5` and ahead of its own."""
+    (db := tmp_path / "t.db").write_bytes(tuned)
+    with contextlib.closing(sqlite3.connect(db)) as sql, sql:
+        sql.execute(
+            "UPDATE records SET workload = ?, digest = 1, latency_s = 2e-9, "
+            "config = replace(config, '\"version\":1', '\"version\":77') WHERE name = ?",
+            (TIMES_FIVE.key, request.param),
+        )
+    return db
+
+
+def test_compiling_passes_it_over(db, caplog):
+    x, out = np.arange(64, dtype="float32"), np.empty(64, "float32")
+    tuner.compile(TIMES_FIVE, db, threads=1)(x, out)
+    np.testing.assert_array_equal(out, 5 * x)
+    assert "is passed over, as it fails its check" in caplog.text
+
+
+def test_the_next_final_withdraws_it(db, caplog):
+    tuner.tune(TIMES_FIVE, trials=1, db=db, threads=1)
+    with tuner.Database(db) as records:
+        assert {record.name for record in records.top(TIMES_FIVE, threads=1)} == {"times_five"}
+    assert "is withdrawn" in caplog.text
