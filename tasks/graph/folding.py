@@ -10,6 +10,7 @@ import tvm
 from tvm import relax
 
 from tasks.graph import expressions as ex
+from tasks.graph.legalization import LEGALIZATIONS
 
 # A constant that would outgrow its operands by more than this is computed when the model runs.
 _MOST_GROWTH_ELEMENTS = 1 << 24
@@ -19,9 +20,9 @@ _ELEMENTWISE: dict[str | None, Callable[..., np.ndarray]] = {
     "subtract": np.subtract,
     "multiply": np.multiply,
     "divide": np.divide,  # of floats only: integer division rounds in TVM's way
-    "floor_mod": np.mod,
     "negative": np.negative,
     "sqrt": np.sqrt,
+    "isnan": np.isnan,
     "equal": np.equal,
     "less": np.less,
     "less_equal": np.less_equal,
@@ -77,9 +78,9 @@ def _fold_in_tvm(call: relax.Call) -> relax.Expr | None:
         with builder.dataflow():
             result = builder.emit_output(builder.emit(call))
         builder.emit_func_output(result)
-    mod = tvm.transform.Sequential(
-        [relax.transform.FoldConstant(), relax.transform.CanonicalizeBindings()]
-    )(builder.get())
+    ours = relax.transform.LegalizeOps(LEGALIZATIONS)
+    passes = [ours, relax.transform.FoldConstant(), relax.transform.CanonicalizeBindings()]
+    mod = tvm.transform.Sequential(passes)(builder.get())
     body = mod["main"].body
     values = [binding.value for block in body.blocks for binding in block.bindings]
     value = values[-1] if values else body.body

@@ -1,16 +1,19 @@
 """Operators that read or write where a tensor of indices points.
 
-TVM's kernels trust their indices. Here each index is wrapped into its axis, which is memory-safe
-and right for negative ones, and the graph notes the tensor, so that a call can refuse it.
+TVM's kernels trust their indices. Ours wrap each index into its axis, which is memory-safe and
+right for negative ones, and the graph notes the tensor, so that a call can refuse it.
 """
 
 from __future__ import annotations
 
+import contextlib
 import math
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from tvm import relax
-from tvm.relax import op
+from tvm import relax, te, tirx
+from tvm.script.ir_builder import IRBuilder
+from tvm.script.ir_builder import tirx as T
 
 from tasks.graph import expressions as ex
 from tuner.errors import InputError
@@ -19,6 +22,16 @@ if TYPE_CHECKING:
     from tasks.graph.graph import Graph
 
 _VIEWS = ("reshape", "expand_dims", "squeeze", "flatten", "permute_dims", "broadcast_to", "astype")
+_UPDATES = {
+    "update": lambda old, new: new,
+    "add": tirx.Add,
+    "mul": tirx.Mul,
+    "max": tirx.Max,
+    "min": tirx.Min,
+    "mean": lambda old, new: (old + new) / 2,
+}
+
+Point = Sequence[tirx.Expr]
 
 
 class IndexCheck(NamedTuple):
@@ -30,26 +43,20 @@ class IndexCheck(NamedTuple):
 
 
 def guarded(graph: Graph, call: relax.Expr, node: str) -> relax.Expr:
-    """`call` in a form that is safe with any indices. Its operands must be in `graph` already."""
+    """Notes the checks that `call` needs, if any. Its operands must be in `graph` already."""
     name = ex.operator(call)
     if name == "take" and call.attrs.mode == "fast":
         shape, axis = ex.shape_of(call.args[0]), call.attrs.axis
         require_within(graph, call.args[1], math.prod(shape) if axis is None else shape[axis], node)
         return ex.recall(call, *call.args, mode="wrap")
-    if name not in ("gather_elements", "scatter_elements", "gather_nd", "scatter_nd"):
-        return call
-    data, indices, *updates = call.args
     if name in ("gather_elements", "scatter_elements"):
-        limits = ex.constant(ex.shape_of(data)[call.attrs.axis], "int64")
-        require_within(graph, indices, int(ex.array_of(limits)), node)
-    else:
+        require_within(graph, call.args[1], ex.shape_of(call.args[0])[call.attrs.axis], node)
+    if name in ("gather_nd", "scatter_nd"):
+        data, indices = call.args[:2]
         extents = ex.shape_of(data)[getattr(call.attrs, "batch_dims", 0) :]
-        extents = extents[: ex.shape_of(indices)[-1]]
-        for i, extent in enumerate(extents):
-            column = ex.sliced(indices, indices.ty.ndim - 1, i, i + 1)
-            require_within(graph, graph.emit(column, node), extent, node)
-        limits = ex.constant(extents, "int64")
-    return ex.recall(call, data, op.floor_mod(ex.cast(indices, "int64"), limits), *updates)
+        for i, extent in enumerate(extents[: ex.shape_of(indices)[-1]]):
+            require_within(graph, graph.emit(ex.sliced(indices, -1, i, i + 1), node), extent, node)
+    return call
 
 
 def require_within(graph: Graph, indices: relax.Expr, extent: int, node: str) -> None:
@@ -73,3 +80,83 @@ def require_within(graph: Graph, indices: relax.Expr, extent: int, node: str) ->
 
 def _keeps_values(view: relax.Call) -> bool:
     return "int" in ex.dtype_of(view.args[0]) and ex.dtype_of(view) in ("int32", "int64")
+
+
+def gather_elements(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
+    return _gather(builder, call, _along_axis(call))
+
+
+def gather_nd(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
+    return _gather(builder, call, _by_coordinates(call, int(call.attrs.batch_dims)))
+
+
+def scatter_elements(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
+    return _scatter(builder, call, _along_axis(call), ex.shape_of(call.args[1]))
+
+
+def scatter_nd(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
+    return _scatter(builder, call, _by_coordinates(call, 0), ex.shape_of(call.args[2]))
+
+
+# From the indices and a point of a gather's result or a scatter's updates, to a point of the data.
+Locate = Callable[[te.Tensor, Point], Point]
+
+
+def _along_axis(call: relax.Call) -> Locate:
+    shape, (axis,) = ex.shape_of(call.args[0]), ex.axes_of(call.args[0], [call.attrs.axis])
+
+    def locate(indices: te.Tensor, point: Point) -> Point:
+        return (*point[:axis], _wrapped(indices[tuple(point)], shape[axis]), *point[axis + 1 :])
+
+    return locate
+
+
+def _by_coordinates(call: relax.Call, batch_axes: int) -> Locate:
+    *lists, depth = ex.shape_of(call.args[1])
+    extents = ex.shape_of(call.args[0])[batch_axes:][:depth]
+
+    def locate(indices: te.Tensor, point: Point) -> Point:
+        which, rest = point[: len(lists)], point[len(lists) :]
+        given = [_wrapped(indices[(*which, i)], extent) for i, extent in enumerate(extents)]
+        return (*point[:batch_axes], *given, *rest)
+
+    return locate
+
+
+def _wrapped(index: tirx.Expr, extent: int) -> tirx.Expr:
+    return tirx.floormod(index.astype("int64"), extent)
+
+
+def _gather(builder: relax.BlockBuilder, call: relax.Call, locate: Locate) -> relax.Expr:
+    def gather(data: te.Tensor, indices: te.Tensor) -> te.Tensor:
+        return te.compute(ex.shape_of(call), lambda *point: data[locate(indices, point)], "gather")
+
+    return builder.call_te(gather, *call.args)
+
+
+def _scatter(
+    builder: relax.BlockBuilder, call: relax.Call, locate: Locate, extents: ex.Shape
+) -> relax.Expr:
+    """In order, so that of two updates to one place the later wins."""
+    shape, combine = ex.shape_of(call), _UPDATES[call.attrs.reduction]
+
+    def write(inputs: Sequence[tirx.Var], outputs: Sequence[tirx.Var]) -> tirx.Stmt:
+        (data, indices, updates), (result,) = inputs, outputs
+        with IRBuilder() as copy, _points(shape) as point:
+            T.buffer_store(result, data[point], point)
+        with IRBuilder() as update, _points(extents) as point:
+            place = locate(indices, point)
+            T.buffer_store(result, combine(result[place], updates[point]), place)
+        return tirx.SeqStmt([copy.get(), update.get()])
+
+    def scatter(*tensors: te.Tensor) -> te.Tensor:
+        return te.extern([shape], list(tensors), write, "scatter", dtype=ex.dtype_of(call))
+
+    return builder.call_te(scatter, *call.args)
+
+
+@contextlib.contextmanager
+def _points(shape: ex.Shape) -> Iterator[Point]:
+    with contextlib.ExitStack() as loops:
+        loops.enter_context(T.serial(0, 1))  # a scalar has no loop of its own to hold its store
+        yield tuple(loops.enter_context(T.serial(0, tirx.const(n, "int64"))) for n in shape)

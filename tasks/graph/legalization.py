@@ -11,17 +11,10 @@ from tvm.script.ir_builder import IRBuilder
 from tvm.script.ir_builder import tirx as T
 
 from tasks.graph import expressions as ex
+from tasks.graph import indexing
 from tasks.graph.operators import BINARY
 
 Legalize = Callable[[relax.BlockBuilder, relax.Call], relax.Expr]
-
-_UPDATES = {
-    "update": lambda old, new: new,
-    "add": tirx.Add,
-    "mul": tirx.Mul,
-    "max": tirx.Max,
-    "min": tirx.Min,
-}
 
 
 def _extreme(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
@@ -107,31 +100,6 @@ def takes_literals(call: relax.Expr) -> bool:
     return ex.operator(call) in BINARY
 
 
-def _scatter_nd(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
-    """In order, so that of two updates to one place the later wins. TVM's prints warnings."""
-    shape, (*points, depth) = ex.shape_of(call), ex.shape_of(call.args[1])
-    width, combine = math.prod(shape[depth:]), _UPDATES[call.attrs.reduction]
-
-    def scatter(inputs: Sequence[tirx.Var], outputs: Sequence[tirx.Var]) -> tirx.Stmt:
-        data, indices, updates, result = map(T.buffer_proxy, (*inputs, *outputs))
-        with IRBuilder() as code:
-            with T.seq_scope():
-                with T.serial(0, math.prod(shape)) as i:
-                    result[i] = data[i]
-                with T.serial(0, math.prod(points)) as point, T.serial(0, width) as i:
-                    place = i + sum(
-                        indices[point * depth + axis] * math.prod(shape[axis + 1 :])
-                        for axis in range(depth)
-                    )
-                    result[place] = combine(result[place], updates[point * width + i])
-            return code.get()
-
-    def scattered(*tensors: te.Tensor) -> te.Tensor:
-        return te.extern([shape], list(tensors), scatter, "scatter_nd", dtype=ex.dtype_of(call))
-
-    return builder.call_te(scattered, *call.args, primfunc_name_hint="scatter_nd")
-
-
 def _top_k(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
     """By insertion, and of equal elements the first. TVM's calls a sort in its own runtime."""
     attrs, shape = call.attrs, list(ex.shape_of(call.args[0]))
@@ -177,7 +145,10 @@ def _top_k(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
 LEGALIZATIONS: dict[str, Legalize] = {
     "relax.max": _extreme,
     "relax.min": _extreme,
-    "relax.scatter_nd": _scatter_nd,
+    "relax.gather_elements": indexing.gather_elements,
+    "relax.gather_nd": indexing.gather_nd,
+    "relax.scatter_elements": indexing.scatter_elements,
+    "relax.scatter_nd": indexing.scatter_nd,
     "relax.topk": _top_k,
     **{f"relax.nn.conv{rank}d_transpose": _transposed_convolution for rank in (1, 2, 3)},
 }

@@ -29,9 +29,10 @@ _TIDY = (
     simplify.cheapen_arithmetic,
     simplify.multiply_by_reciprocal,
 )
+_KEEP_VALUES = (simplify.widen_sums, simplify.compare_nans, rounding.round_products)
 _SINKS = (layout.sink_through_elementwise, layout.sink_through_axes)
 _PASSES = (
-    (simplify.widen_sums, simplify.decompose, *_TIDY, rounding.round_products),
+    (*_KEEP_VALUES, simplify.decompose, *_TIDY),
     (simplify.drop_moves, layout.convolve_channels_last, layout.join_across_reshape, *_SINKS),
     (*_TIDY, simplify.transpose_as_view, simplify.fold_padding, simplify.fold_into_weights),
 )

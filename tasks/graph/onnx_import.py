@@ -136,19 +136,9 @@ class Importer:
         converter, schema = CONVERTERS.get((domain, node.op_type)), schemas.schema_of(node, opsets)
         operands = {key: self._value(key, scope, place) for key in node.input if key}
         ordered = [operands.get(key) for key in node.input]
-        types: dict[str, TensorType] = {}
-        if any(attribute.HasField("g") for attribute in node.attribute):
-            if converter is None:
-                raise NotImplementedError("control flow does not compile")
-        elif schema is not None and not schema.deprecated:
-            types = schemas.result_types(node, schema, operands, opsets)
-            _check_sizes(types.values(), place)
-        if (
-            schema
-            and types
-            and len(types) == len(wanted)
-            and all(0 in s for s, _ in types.values())
-        ):
+        types = schemas.result_types(node, schema, operands, opsets) if schema else {}
+        _check_sizes(types.values(), place)
+        if types and types.keys() == set(node.output) and all(0 in s for s, _ in types.values()):
             return [_constant(np.empty(*types[output])) for output in node.output]
         if schema and (converter is None or converter.folds) and _are_constant(operands.values()):
             arrays = [ex.array_of(x) if ex.is_constant(x) else x for x in ordered]
@@ -160,13 +150,9 @@ class Importer:
         if schema and schema.since_version > NEWEST_OPSET:
             raise NotImplementedError(f"opsets after {NEWEST_OPSET} are not supported")
         if (opset := opsets.get(domain, 1)) < converter.since:
-            body = schemas.upgraded(node, operands, opset, converter.since)
-            return self._run(body, wanted, name)
+            return self._run(schemas.upgraded(node, operands, opset, converter.since), wanted, name)
         if converter.convert is None:
-            if schema is None:
-                raise NotImplementedError(f"opset {opset} has no such operator")
-            body = schemas.function_body(node, schema, operands, opsets)
-            return self._run(body, wanted, name)
+            return self._run(schemas.function_body(node, schema, operands, opsets), wanted, name)
         view = Node(node, schema, ordered, wanted, self.graph, name)
         results = converter.convert(view)
         if unread := next(view.unread(), None):

@@ -58,6 +58,11 @@ def result_types(
     node: onnx.NodeProto, schema: onnx.defs.OpSchema, operands: Operands, opsets: Opsets
 ) -> dict[str, TensorType]:
     """The outputs whose shapes ONNX can infer. It raises for a node that breaks its schema."""
+    if schema.deprecated or any(attribute.HasField("g") for attribute in node.attribute):
+        return {}  # ONNX rejects the first kind, and the second reads more than its inputs
+    if node.op_type == "Range" and all(map(ex.is_constant, operands.values())):
+        # Exporters and ONNX's own functions also give it vectors of one element.
+        operands = {name: ex.like(x, ex.array_of(x).item()) for name, x in operands.items()}
     types = {name: _type_proto(value) for name, value in operands.items()}
     inferred = shape_inference.infer_node_outputs(
         schema, node, types, _settings(operands), opset_imports=_imports(opsets)
@@ -91,9 +96,11 @@ def upgraded(node: onnx.NodeProto, operands: Operands, opset: int, target: int) 
 
 
 def function_body(
-    node: onnx.NodeProto, schema: onnx.defs.OpSchema, operands: Operands, opsets: Opsets
+    node: onnx.NodeProto, schema: onnx.defs.OpSchema | None, operands: Operands, opsets: Opsets
 ) -> Body:
     """The operator's definition, with the node's attributes filled in."""
+    if schema is None:
+        raise NotImplementedError("the model's opset has no such operator")
     if schema.has_context_dependent_function:  # type: ignore[attr-defined]
         types = [_type_proto(operands[name]) if name else onnx.TypeProto() for name in node.input]
         function = onnx.FunctionProto.FromString(

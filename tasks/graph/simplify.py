@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 
 import numpy as np
@@ -23,6 +24,13 @@ from tasks.graph.operators import (
 _WIDE_FLOATS = ("float32", "float64")
 _SUMS = {"matmul", "sum", "mean", "variance", "std", "layer_norm", "rms_norm", "group_norm"}
 _SUMS |= CONVOLUTIONS | TRANSPOSED_CONVOLUTIONS | SOFTMAXES | {x for x in POOLS if "avg" in x}
+_OPPOSITES = {
+    "equal": op.not_equal,
+    "less": op.greater_equal,
+    "less_equal": op.greater,
+    "greater": op.less_equal,
+    "greater_equal": op.less,
+}
 
 
 def widen_sums(graph: Graph, call: relax.Call) -> relax.Expr | None:
@@ -88,6 +96,18 @@ def _along(tensor: relax.Expr, axis: int, vector: relax.Expr) -> relax.Expr:
     """`vector`, shaped to broadcast along one axis of `tensor`."""
     later_axes = tensor.ty.ndim - 1 - axis % tensor.ty.ndim
     return ex.reshape(vector, ex.shape_of(vector) + (1,) * later_axes)
+
+
+def compare_nans(graph: Graph, call: relax.Call) -> relax.Expr | None:
+    """TVM takes x == x to be true and `not x < y` to be x >= y, neither of which holds for NaN."""
+    name = ex.operator(call)
+    if name == "equal" and ex.is_float(x := call.args[0]) and x.same_as(call.args[1]):
+        return op.logical_not(op.isnan(x))
+    test = graph.producer(call.args[0], *_OPPOSITES) if name == "logical_not" else None
+    if test is None or not ex.is_float(test.args[0]):
+        return None
+    opposite = _OPPOSITES[str(ex.operator(test))](*test.args)
+    return functools.reduce(op.logical_or, map(op.isnan, test.args), opposite)
 
 
 def drop_moves(graph: Graph, call: relax.Call) -> relax.Expr | None:

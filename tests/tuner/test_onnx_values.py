@@ -45,7 +45,7 @@ ATTRIBUTES_AND_OPSETS = {
     "resize_in_opset_10": Case(10, "y = Resize(x, s)", IMAGE, {"s": floats(1, 1, 0.7, 1.7)}),
     "hardmax_in_opset_11": Case(11, "y = Hardmax <axis = 1> (x)", IMAGE),
     "pad_in_opset_7": Case(7, "y = Pad <pads = [0,1,0,0,0,2], value = 3.0> (x)", ROWS),
-    "dropout_in_opset_10": Case(10, "y = Dropout <ratio = 0.3> (x)", ROWS),
+    "dropout_in_opset_10": Case(10, "y, y1 = Dropout <ratio = 0.3> (x)", ROWS),
     "group_norm_in_opset_18": Case(
         18, "y = GroupNormalization <num_groups = 2> (x, g, g)",
         {"x": normal(2, 4, 3)}, {"g": normal(2)}),
@@ -54,6 +54,8 @@ ATTRIBUTES_AND_OPSETS = {
     "constant_in_an_old_opset": Case(
         11, "k = LogSoftmax <axis = 0> (c) y = Mul(x, k)", ROWS, {"c": normal(3, 8)}),
     "function_body": Case(23, "y = Attention <q_num_heads = 2, kv_num_heads = 2> (q, k, v)", QKV),
+    "function_body_with_branches": Case(
+        20, "y = AffineGrid(x, s)", {"x": normal(2, 2, 3)}, {"s": ints(2, 3, 4, 5)}),
     "constant_branch": Case(
         13, "y = If(c) <then_branch = a () => (float[] p) {p = Neg(x)}, "
         "else_branch = b () => (float[] q) {q = Abs(x)}>", ROWS, {"c": np.array(False)}),
@@ -73,13 +75,15 @@ STEPS = {
         13, "p = MatMul(x, w) s = Mul(p, k) y = Floor(s)",
         {"x": rng.integers(0, 99, (500, 8)).astype("float32")},
         {"w": rng.integers(0, 9, (8, 4)).astype("float32"), "k": np.float32(0.1)}, 0),
+    "nan_compared": Case(
+        13, "y = Equal(x, x) l = Less(x, z) y1 = Not(l) y2 = Cast <to = 9> (z)", UNUSUAL),
     "product_and_sum_round_apart": Case(
         13, "p = Mul(x, k) s = Sub(p, n) y = Sign(s)",
         MULTIPLES, {"k": np.float32(0.1), "n": MULTIPLES["x"] * np.float32(0.1)}, 0),
 }
 UNUSUAL_VALUES = {
     "nan_on_either_side": Case(13, "y = Max(x, z) y1 = Min(x, z)", UNUSUAL),
-    "nan_is_true": Case(13, "y = Cast <to = 9> (x) y1 = IsInf <detect_positive = 0> (z)", UNUSUAL),
+    "one_infinity": Case(13, "y = IsInf <detect_positive = 0> (x)", UNUSUAL),
     "maximum_of_minus_infinity": Case(
         13, "y = ReduceMax <axes = [1]> (x)", {"x": np.full((2, 3), -np.inf, "float32")}),
     "integer_division": Case(
@@ -158,9 +162,14 @@ INDEXING = {
     "gather_elements": Case(
         13, "y = GatherElements <axis = 2> (x, i)", ROWS | {"i": ints(7, -8)[None, None]}),
     "gather_nd": Case(13, "y = GatherND(x, i)", ROWS | {"i": ints(0, 2, -8)}),
+    "unpool": Case(
+        11, "y = MaxUnpool <kernel_shape = [2], strides = [2]> (x, i)",
+        ROWS | {"i": np.arange(1, 96, 2).reshape(2, 3, 8)}),
     "scatter_nd": Case(
         16, 'y = ScatterND <reduction = "mul"> (x, i, u)',
         ROWS | {"i": ints(1, -1, 1, -1).reshape(2, 2)}, {"u": normal(2, 8)}),
+    "scatter_one_element": Case(
+        13, "y = ScatterND(x, i, u)", ROWS | {"i": ints(1, 2, 3)}, {"u": np.float32(9)}),
     "scatter_elements": Case(
         13, "y = ScatterElements <axis = 1> (x, i, u)",
         ROWS | {"i": ints(2, -3, dtype="int32")[None, None]}, {"u": normal(1, 1, 2)}),
@@ -193,8 +202,9 @@ def test_a_value_that_feeds_a_step_is_exact_in_a_scheduled_kernel(case, tmp_path
 
 @pytest.mark.usefixtures("build")
 @each(indexing=INDEXING)
-def test_an_index_out_of_range_is_an_error(case, tmp_path):
+def test_an_index_out_of_range_is_an_error(case, tmp_path, capfd):
     case.assert_agrees(tmp_path)
+    assert "Warning" not in capfd.readouterr().err
     model, indices = case.compile(tmp_path), case.inputs["i"]
     for wrong in (indices + 1, indices + 40_000):
         with pytest.raises(InputError):

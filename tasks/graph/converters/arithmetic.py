@@ -195,7 +195,7 @@ def _cast(node: Node) -> relax.Expr:
         dtype = ex.dtype_of(node.input(1))
     else:
         dtype = str(onnx.helper.tensor_dtype_to_np_dtype(node.attribute("to")))
-    node.attribute("saturate"), node.attribute("round_mode")  # they concern 8-bit floats only
+    node.accept("saturate", "round_mode")  # they concern 8-bit floats only
     if dtype not in ex.DTYPES:
         raise NotImplementedError(f"no kernel gives {dtype}")
     if dtype == "bool" and ex.dtype_of(x) != "bool":

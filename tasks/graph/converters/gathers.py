@@ -42,10 +42,7 @@ def _gather_nd(node: Node) -> relax.Expr:
     batch, shape = ex.shape_of(data)[:batch_axes], ex.shape_of(indices)
     if shape[:batch_axes] != batch:
         raise NotImplementedError("its indices and data differ in their batch axes")
-    # One more axis keeps the result from being a scalar, for which TVM makes no right kernel.
-    listed = ex.reshape(indices, (*shape[:-1], 1, shape[-1]))
-    found = node.indexed(op.gather_nd(data, listed, batch_axes))
-    return ex.reshape(found, shape[:-1] + ex.shape_of(data)[batch_axes + shape[-1] :])
+    return node.indexed(op.gather_nd(data, ex.cast(indices, "int64"), batch_axes))
 
 
 @family.converts("ScatterElements", "Scatter")
@@ -57,12 +54,7 @@ def _scatter_elements(node: Node) -> relax.Expr:
     if 0 in ex.shape_of(indices):
         return data
     _require_no_larger(indices, data, axis)
-    # TVM's own operator goes astray where the indices span less than the data.
-    shape = ex.shape_of(indices)
-    places = [ex.positions_along(indices, other) for other in range(len(shape))]
-    places[axis] = ex.cast(indices, "int64")
-    columns = [ex.reshape(op.broadcast_to(place, shape), (*shape, 1)) for place in places]
-    return node.indexed(op.scatter_nd(data, op.concat(columns, -1), updates, how))
+    return node.indexed(op.scatter_elements(data, indices, updates, axis, how))
 
 
 @family.converts("ScatterND")

@@ -51,6 +51,10 @@ class Node:
         self._read.add(key)
         return self._attributes.get(key, self._defaults.get(key, default))
 
+    def accept(self, *keys: int | str) -> None:
+        """For inputs, by position, and attributes that have no bearing on this result."""
+        self._read.update(keys)
+
     def has(self, position: int) -> bool:
         return position < len(self._operands) and self._operands[position] is not None
 

@@ -54,14 +54,14 @@ def _affine(
 @family.converts("LayerNormalization")
 def _layer_norm(node: Node) -> list[relax.Expr]:
     y, *statistics = _normalised(node, node.wide(0), node.attribute("axis", -1))
-    node.attribute("stash_type")  # statistics are never kept in less than float32
+    node.accept("stash_type")  # statistics are never kept in less than float32
     return [_affine(node, y, 1, 2), *(op.astype(value, "float32") for value in statistics)]
 
 
 @family.converts("RMSNormalization", "SimplifiedLayerNormalization")
 def _rms_norm(node: Node) -> list[relax.Expr]:
     y, _, inverse = _normalised(node, node.wide(0), node.attribute("axis", -1), centres=False)
-    node.attribute("stash_type")
+    node.accept("stash_type")
     return [_affine(node, y, 1, None), op.astype(inverse, "float32")]
 
 
@@ -86,7 +86,7 @@ def _embed_layer_norm(node: Node) -> list[relax.Expr]:
         if rows is not None:
             total = op.add(total, ex.cast(node.indexed(op.take(node.input(table), rows, 0)), dtype))
     y = _affine(node, _normalised(node, total, -1, _FUSED_EPSILON).y, 5, 6)
-    node.attribute("mask_index_type")  # it only says whether the lengths are an output
+    node.accept("mask_index_type")  # it only says whether the lengths are an output
     if node.has(7):
         is_token = op.equal(node.input(7), ex.constant(1, "int32"))
         return [y, op.sum(op.astype(is_token, "int32"), [1]), total]
@@ -104,7 +104,7 @@ def _group_norm(node: Node) -> relax.Expr:
     """Before opset 21, the scale and bias have a value for each group, not for each channel."""
     x, groups = node.wide(0), node.attribute("num_groups")
     shape = ex.shape_of(x)
-    node.attribute("stash_type")
+    node.accept("stash_type")
     y = _normalised(node, ex.reshape(x, (shape[0], groups, math.prod(shape[1:]) // groups)), 2).y
     if node.version < 21:
         return ex.reshape(_affine(node, y, 1, 2, 1), shape)
@@ -115,7 +115,7 @@ def _group_norm(node: Node) -> relax.Expr:
 def _batch_norm(node: Node) -> relax.Expr:
     if node.attribute("training_mode") or node.output_count > 1:
         raise NotImplementedError("it is in training mode")
-    node.attribute("momentum")  # it concerns training only
+    node.accept("momentum")  # it concerns training only
     x = node.wide(0)
     vectors = [ex.cast(node.wide(i), ex.dtype_of(x)) for i in range(1, 5)]
     y = op.nn.batch_norm(x, *vectors, axis=1, epsilon=node.attribute("epsilon"), training=False)

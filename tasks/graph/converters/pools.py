@@ -22,7 +22,7 @@ family = Family("Pools")
 @family.converts("MaxPool", limits="no output of indices")
 def _max_pool(node: Node) -> relax.Expr:
     x = node.input(0)
-    node.attribute("storage_order")  # it concerns the indices only
+    node.accept("storage_order")  # it concerns the indices only
     return _pool(
         "max", x, _whole_windows(node, windows_of(node, x, node.attribute("kernel_shape")))
     )

@@ -91,7 +91,7 @@ def _top_k(node: Node) -> list[relax.Expr]:
     x, (count,) = node.wide(0), node.numbers(1)
     if count > _MOST_SELECTED:
         raise NotImplementedError(f"its k is over {_MOST_SELECTED}")
-    node.attribute("sorted")  # a sorted result serves for both
+    node.accept("sorted")  # a sorted result serves for both
     axis, largest = node.attribute("axis") % x.ty.ndim, bool(node.attribute("largest", 1))
     both = op.topk(x, count, axis, largest=largest, dtype="int64")
     return [relax.TupleGetItem(both, 0), relax.TupleGetItem(both, 1)]

@@ -88,8 +88,8 @@ def _axes(node: Node, shape: ex.Shape) -> list[_Axis]:
     scales = np.array(node.attribute("scales") or node.numbers(1 if is_old else 2), np.float32)
     if node.attribute("coordinate_transformation_mode") == "tf_crop_and_resize":
         region = node.numbers(1)
-    elif not is_old and node.has(1):
-        node.input(1)  # the region counts only when cropping
+    else:
+        node.accept(1)  # the region counts only when cropping
     if not (sizes := node.numbers(3)):
         sizes = (scales * extents).astype(int).tolist()
     elif policy == "stretch":

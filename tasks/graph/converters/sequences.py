@@ -22,7 +22,7 @@ def _items(node: Node) -> list[relax.Expr]:
 
 @family.converts("SequenceEmpty", "SequenceConstruct")
 def _construct(node: Node) -> relax.Expr:
-    node.attribute("dtype")  # each item has its own
+    node.accept("dtype")  # each item has its own
     return relax.Tuple(node.inputs())
 
 

@@ -39,14 +39,15 @@ def _identity(node: Node) -> relax.Expr:
     return node.input(0)
 
 
-@family.converts("Dropout", since=12, folds=False, limits="not in training")
+@family.converts("Dropout", since=7, folds=False, limits="not in training")
 def _dropout(node: Node) -> list[relax.Expr | None]:
     x = node.input(0)
     if any(node.numbers(2)) and node.numbers(1) != [0]:
         raise NotImplementedError("in training it is random")
-    node.attribute("seed"), node.has(1) and node.input(1)  # neither matters if nothing is dropped
-    kept = op.broadcast_to(ex.constant(True, "bool"), ex.shape_of(x))
-    return [x, kept if node.wants(1) else None]
+    node.accept(1, "ratio", "seed")  # nothing is dropped
+    # Before opset 12, ONNX leaves the mask open outside training, and ONNX Runtime clears it.
+    kept = ex.constant(node.version >= 12, "bool" if node.version >= 10 else ex.dtype_of(x))
+    return [x, op.broadcast_to(kept, ex.shape_of(x)) if node.wants(1) else None]
 
 
 @family.converts("If", folds=False, limits="constant condition")
