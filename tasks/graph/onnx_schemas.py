@@ -109,7 +109,7 @@ def function_body(
             )
         )
     else:
-        function = schema.function_body  # type: ignore[attr-defined]
+        function = schema.function_body
     if not function.node:
         raise NotImplementedError("ONNX does not define this use of the operator")
     given = {key: formal.default_value for key, formal in schema.attributes.items()}

@@ -15,6 +15,7 @@ from tasks.task import Inputs, numpy_dtype
 
 # Undefined, or badly conditioned, around zero or below it.
 _PARTIAL = {"sqrt", "rsqrt", "log", "log2", "log10", "pow"}
+_DIVISIONS = (tirx.Div, tirx.Mod, tirx.FloorDiv, tirx.FloorMod)
 
 
 class _Range(NamedTuple):
@@ -87,7 +88,8 @@ def _has_partial_operation(func: tirx.PrimFunc) -> bool:
     names = {str(getattr(call.op, "name", "")) for call in _find(func.body, tvm.ir.Call)}
     if any(name.rpartition(".")[2] in _PARTIAL for name in names):
         return True
-    return any(_find(division.b, tvm.ir.TensorLoad) for division in _find(func.body, tirx.Div))
+    divisions = [division for kind in _DIVISIONS for division in _find(func.body, kind)]
+    return any(_find(division.b, tvm.ir.TensorLoad) for division in divisions)
 
 
 def _find(root: tvm.runtime.Object, kind: type) -> list[tvm.runtime.Object]:

@@ -88,6 +88,10 @@ UNUSUAL_VALUES = {
         13, "y = ReduceMax <axes = [1]> (x)", {"x": np.full((2, 3), -np.inf, "float32")}),
     "integer_division": Case(
         13, "y = Div(x, z) y1 = Mod(x, z)", {"x": ints(-7, 7, -7, 5), "z": ints(2, -2, -1, 9)}),
+    "booleans_and_unsigned_integers": Case(
+        13, "y = Equal(p, q) y1 = Sign(u) y2 = Mod(u, d)",
+        {"p": normal(9) > 0, "q": normal(9) > 0, "u": np.arange(99, dtype="uint8")},
+        {"d": np.arange(99, 0, -1, dtype="uint8")}),
     "integer_powers": Case(
         15, "y = Pow(x, e) y1 = Pow(n, e)",
         ROWS | {"n": ints(-3, 2, 0, 7)}, {"e": np.int32(5)}),

@@ -63,12 +63,18 @@ _BINARY = {
 
 @family.converts(*_UNARY, since=6)
 def _unary(node: Node) -> relax.Expr:
-    return _UNARY[node.operator](node.wide(0))
+    x = node.wide(0)
+    if node.operator == "Sign" and ex.dtype_of(x).startswith("u"):  # TVM's needs a -1
+        return op.minimum(x, ex.like(x, 1))
+    return _UNARY[node.operator](x)
 
 
 @family.converts(*_BINARY, since=7)
 def _binary(node: Node) -> relax.Expr:
-    return _BINARY[node.operator](*node.inputs())
+    x, y = node.inputs()
+    if node.operator == "Equal" and ex.dtype_of(x) == "bool":  # TVM compares them as floats
+        return op.logical_not(op.logical_xor(x, y))
+    return _BINARY[node.operator](x, y)
 
 
 @family.converts("Reciprocal", since=6)

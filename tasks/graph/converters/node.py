@@ -105,7 +105,7 @@ class Node:
             if self.has(position) and position not in self._read:
                 yield self._describe(position)
         for key, value in self._attributes.items():
-            if key not in self._read and not np.array_equal(value, self._defaults.get(key)):
+            if key not in self._read and not np.array_equal(value, self._defaults.get(key, np.nan)):
                 yield f"attribute {key!r}"
 
     def _operand(self, position: int) -> Value:

@@ -63,6 +63,12 @@ def test_the_operand_of_a_root_is_drawn_positive(tmp_path):
     assert task.draw_inputs(np.random.default_rng(0))[0].min() > 0
 
 
+def test_a_narrow_integer_divisor_is_never_drawn_as_zero(tmp_path):
+    text = "n (int8[99] x) => (int8[99] y) <int8[99] d = {%s}> {y = Mod(x, d)}"
+    (task,) = onnx_tasks(networks.save(tmp_path, text % ",".join(["3"] * 99)))
+    assert task.draw_inputs(np.random.default_rng(0))[1].min() > 0
+
+
 @pytest.mark.parametrize(
     ("body", "names"),
     [
