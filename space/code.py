@@ -44,11 +44,14 @@ class Code:
         if buffer.scope() != "local":
             self.add(tirx.AllocBuffer(buffer))
             return buffer
+        # Without this TVM takes even a "local" one from its heap, where no register can hold it.
+        on_stack = {"disable_lower_builtin": tirx.const(True, "bool")}
+        if ex.buffer_dtype(buffer) == "bfloat16":  # TVM widens such a buffer, but not a view
+            self.add(tirx.AllocBuffer(buffer, annotations=on_stack))
+            return buffer
         # TVM aligns the stack to 16 bytes, or to the element: so the elements are cache lines.
         size_bytes = math.prod(ex.shape_of(buffer)) * ex.bytes_of(ex.buffer_dtype(buffer))
         lines = ex.new_buffer(f"{buffer.name}_lines", [-(-size_bytes // 64)], "int32x16", "local")
-        # Without this TVM takes even a "local" one from its heap, where no register can hold it.
-        on_stack = {"disable_lower_builtin": tirx.const(True, "bool")}
         self.add(tirx.AllocBuffer(lines, annotations=on_stack))
         self.add(tirx.DeclBuffer(buffer, data=lines.data))
         return buffer
