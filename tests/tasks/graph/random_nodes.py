@@ -112,6 +112,7 @@ def select(c):
 
 
 def _window(c, dilates=True):
+    assert c.rank <= 5, "windows of more than three axes do not compile"
     spatial, mode = c.rank - 2, c.pick(["NOTSET"] * 3 + ["VALID", "SAME_UPPER", "SAME_LOWER"])
     taps = c.ints(1, 3, spatial)
     window = {"kernel_shape": taps, "strides": c.ints(1, 3, spatial), "auto_pad": mode}

@@ -139,6 +139,23 @@ def test_fused_attention_gives_the_kernels_of_a_plain_export(tmp_path):
     }
 
 
+def test_an_upsampling_network_stays_channels_last(tmp_path):
+    text = """n (float[1,4,6,6] x, float[4,4,3,3] w, float[4,4,4,4] w_up, float[4] w_b)
+        => (float[1,1,24,24] y) <float[4] twice = {1,1,2,2}, int64[1] channels = {1}> {
+        a = Conv <pads = [1,1,1,1]> (x, w)
+        b = ConvTranspose <strides = [2,2], pads = [1,1,1,1]> (a, w_up, w_b) c = Relu(b)
+        d = Resize <mode = "linear"> (c, "", twice) e = Conv <pads = [1,1,1,1]> (d, w)
+        y = ReduceSum(e, channels) }"""
+    assert list(counts(onnx_tasks(networks.save(tmp_path, text)))) == [
+        "conv3x3_6x6x4",
+        "conv2d_transpose_add_relu_12x12x4",
+        "take_multiply_add_24x12x4",
+        "take_multiply_add_24x24x4",
+        "conv3x3_24x24x4",
+        "sum_24x24",
+    ]
+
+
 def test_a_relax_module_sums_float16_in_float32():
     builder, x = relax.BlockBuilder(), relax.Var("x", relax.TensorType((4, 4), "float16"))
     with builder.function("main", [x]):
