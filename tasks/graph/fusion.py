@@ -115,10 +115,24 @@ class _Partition:
         if host is Kind.CONTRACTION:
             # It may feed an operand, but not the epilogue, which runs on the register tile.
             start = self.graph.positions[group.anchor]
-            if kind is Kind.GATHER or any(
+            if self._gathers(var) or any(
                 self.graph.positions[reader] > start for reader in self.readers[var]
             ):
                 return False
         group.members.append(var)
         self.owners[var] = group
         return True
+
+    def _gathers(self, var: relax.Var) -> bool:
+        """Whether it is a gather, or arithmetic on rows that are taken for it alone, as in Resize.
+
+        That arithmetic stays with its gathers, which would otherwise each write a whole tensor.
+        """
+        pending = [var]
+        while pending:
+            if self.graph.producer(source := pending.pop(), "take") is not None:
+                return True
+            if self.kinds[source] is Kind.ELEMENTWISE and source not in self.owners:
+                operands = set(ex.tensors_in(self.graph.bindings[source]))
+                pending += [x for x in operands if len(self.readers.get(x, ())) == 1]
+        return self.kinds[var] is Kind.GATHER

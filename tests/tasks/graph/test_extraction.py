@@ -149,7 +149,6 @@ def test_an_upsampling_network_stays_channels_last(tmp_path):
     assert list(counts(onnx_tasks(networks.save(tmp_path, text)))) == [
         "conv3x3_6x6x4",
         "conv2d_transpose_add_relu_12x12x4",
-        "take_multiply_add_24x12x4",
         "take_multiply_add_24x24x4",
         "conv3x3_24x24x4",
         "sum_24x24",
