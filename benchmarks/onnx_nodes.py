@@ -26,7 +26,7 @@ from onnx.backend.test.loader import load_model_tests
 
 import tuner
 from space.program import Program
-from tuner.search import lookup
+from tuner.search.serving import Programs
 
 MOST_CONSTANT_ELEMENTS = 16
 NATIVE_TARGET, REFUSED_TARGET = 0.80, 0.02
@@ -122,8 +122,8 @@ def outcome(case: Case, folder: Path) -> tuple[str, str]:
     return FALLBACK if getattr(model, "fallback_nodes", ()) else RIGHT, ""
 
 
-def _unscheduled(tasks: Sequence[tuner.Task], *_: object) -> list[Program]:
-    return [Program.unscheduled(task.func) for task in tasks]
+def _unscheduled(programs: Programs, tasks: Sequence[tuner.Task]) -> dict[str, Program]:
+    return {task.key: Program.unscheduled(task.func) for task in tasks}
 
 
 @click.command(help=__doc__)
@@ -133,7 +133,7 @@ def main(only: str, unscheduled: bool) -> None:
     logging.disable(logging.WARNING)
     onnxruntime.set_default_logger_severity(4)
     if unscheduled:
-        mock.patch.object(lookup, "default_programs", _unscheduled).start()
+        mock.patch.object(Programs, "first_picks", _unscheduled).start()
     counts = Counter(dict.fromkeys(OUTCOMES, 0))
     with tempfile.TemporaryDirectory() as folder:
         for case in cases(only):

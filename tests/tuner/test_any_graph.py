@@ -57,7 +57,7 @@ def test_a_random_graph_agrees_with_onnx_runtime(build, graph_seed):
     networks.assert_agrees(model, path)
 
 
-@pytest.mark.usefixtures("build")
+@pytest.mark.usefixtures("unscheduled")
 def test_a_random_chain_agrees_with_onnx_runtime(tmp_path, graph_seed):
     """Its opset, shapes and attributes vary, which tries the converters."""
     random_case(graph_seed).assert_agrees(tmp_path)

@@ -186,7 +186,7 @@ def each(**kinds):
     return pytest.mark.parametrize("case", cases.values(), ids=cases)
 
 
-@pytest.mark.usefixtures("build")
+@pytest.mark.usefixtures("unscheduled")
 @each(
     attributes=ATTRIBUTES_AND_OPSETS,
     values=UNUSUAL_VALUES,
@@ -204,7 +204,7 @@ def test_a_value_that_feeds_a_step_is_exact_in_a_scheduled_kernel(case, tmp_path
     case.assert_agrees(tmp_path)
 
 
-@pytest.mark.usefixtures("build")
+@pytest.mark.usefixtures("unscheduled")
 @each(indexing=INDEXING)
 def test_an_index_out_of_range_is_an_error(case, tmp_path, capfd):
     case.assert_agrees(tmp_path)
