@@ -9,9 +9,11 @@ import numpy as np
 import pytest
 import tvm
 import tvm_ffi
+from tvm import te
 
 import tuner
 from tests.kernels import elementwise, junk, matmul, space_of, with_knobs
+from tests.runtime.libraries import as_written
 from tuner.model import kernels
 from tuner.runtime import arrays
 from tuner.runtime.host import usable_cpus
@@ -146,3 +148,14 @@ def test_load_refuses_other_files(tmp_path):
     for name, message in (("notes.so", "not a library of"), ("absent.so", "No such file")):
         with pytest.raises(tuner.InputError, match=message):
             tuner.load(tmp_path / name)
+
+
+def test_symbols_with_one_name_stay_apart_and_bound_constants_must_agree():
+    rows, columns = te.var("n", "int64"), te.var("n", "int64")
+    x, gain, shift = te.placeholder((rows, columns)), *(te.placeholder((columns,)) for _ in "gs")
+    y = te.compute(x.shape, lambda i, j: x[i, j] * gain[j] + shift[j])
+    kernel, out = as_written([x, gain, shift, y], constants=[1, 2]), junk(A.shape, "float32")
+    kernel.bind(A[0], A[1])(np.asfortranarray(A), out)
+    np.testing.assert_array_equal(out, A * A[0] + A[1])
+    with pytest.raises(tuner.InputError, match=r"has shape \(70,\); pass \(20,\)"):
+        kernel.bind(A[0]).bind(W[0])

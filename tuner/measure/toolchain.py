@@ -19,7 +19,8 @@ SOURCES = Path(__file__).parents[1] / "runtime" / "c"
 def compiler(architecture: str | None = None) -> list[str]:
     """The command that compiles for an architecture, by default this machine's."""
     if architecture in (None, platform.machine()):
-        command, fix = shlex.split(os.environ.get("CC") or "cc"), "install gcc or clang, or set CC"
+        command = shlex.split(os.environ.get("CC", "")) or ["cc"]
+        fix = "install gcc or clang, or set CC"
     else:
         command = [f"{architecture}-linux-gnu-gcc"]
         fix = f"install it (Debian's package is gcc-{architecture.replace('_', '-')}-linux-gnu)"

@@ -5,15 +5,30 @@ from __future__ import annotations
 import dataclasses
 import functools
 import os
+from collections.abc import Callable
 from typing import Any
 
+from tvm import tirx
+
 from database import Store
+from space.analysis import expressions as ex
+from space.analysis.workload import symbols
 from space.cpu import Cpu, detect
 from space.program import Program
 from tasks.task import Task, as_task
 from tuner.errors import InputError
 from tuner.model.linking import Contents, Objects
-from tuner.model.plan import ARENA, FIRST_PORT, Plan, Port, Region, Step, place, size_bytes
+from tuner.model.plan import (
+    ARENA,
+    FIRST_PORT,
+    BoundTensor,
+    Plan,
+    Port,
+    Region,
+    Step,
+    place,
+    size_bytes,
+)
 from tuner.model.weights import Weights
 from tuner.runtime import host
 from tuner.runtime.kernel import Constants, Kernel, KernelCode, Parameter, Signature
@@ -46,10 +61,11 @@ def compile(
 
 def kernel_of(task: Task, program: Program, cpu: Cpu) -> Kernel:
     ports = [Port.of(param, i in task.outputs) for i, param in enumerate(task.func.params)]
+    text_of = _extent_printer(task)
     parameters = [
         Parameter(
             name=port.name,
-            shape=[n if isinstance(n, int) else str(n) for n in port.shape],
+            shape=[n if isinstance(n, int) else text_of(n) for n in port.shape],
             dtype=port.dtype,
             is_output=port.is_output,
             is_constant=position in task.constant_positions,
@@ -69,6 +85,15 @@ def kernel_of(task: Task, program: Program, cpu: Cpu) -> Kernel:
     return Kernel(dataclasses.replace(code, export=lambda path, held: contents(held).export(path)))
 
 
+def _extent_printer(task: Task) -> Callable[[ex.Expr], str]:
+    """A signature knows a symbol by its text, and two of them may have been given one name."""
+    renamed: dict[ex.Var, ex.Var] = {}
+    for number, symbol in enumerate(found := symbols(task.func)):
+        if any(other.name == symbol.name for other in found[:number]):
+            renamed[symbol] = tirx.Var(f"{symbol.name}_{number}", ex.dtype_of(symbol))
+    return lambda extent: str(ex.substitute(extent, renamed))
+
+
 def _contents(
     ports: list[Port],
     program: Program,
@@ -80,11 +105,13 @@ def _contents(
     weights = Weights()
     kept = {i: array for i, array in constants.bound.items() if array is not None}
     stored = [(weights.add(array), array) for array in (*kept.values(), *(constants.packed or ()))]
-    free = [position for position in range(len(ports)) if position not in constants.bound]
-    regions = {position: Region(FIRST_PORT + index) for index, position in enumerate(free)}
-    regions |= {position: region for position, (region, _) in zip(kept, stored, strict=False)}
+    used = {i: port for i, port in enumerate(ports) if i in kept or i not in constants.bound}
+    for position, (region, array) in zip(kept, stored, strict=False):
+        bound = BoundTensor(array.shape, region.offset_bytes)
+        used[position] = dataclasses.replace(ports[position], bound=bound)
+    regions = {position: Region(FIRST_PORT + index) for index, position in enumerate(used)}
 
-    whole_call = Plan([ports[position] for position in free])
+    whole_call = Plan(list(used.values()))
     packed = [region for region, _ in stored[len(kept) :]]
     if program.pack is not None and constants.packed is None:
         packed = [Region(ARENA, size_bytes(*form)) for form in program.packed]

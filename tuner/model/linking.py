@@ -95,7 +95,7 @@ class Contents:
         files["runtime.o"] = _runtime_object(first.architecture)
         files["data.s"] = _data_source(self.weights, first.architecture).encode()
         public = {f"tuner_{ending}" for ending in _PUBLIC.findall(_HEADER.read_text())}
-        aliases = {_renamed(symbol, name): symbol for symbol in sorted(public) if name}
+        aliases = {_renamed(symbol, name): symbol for symbol in sorted(public) if name is not None}
         exported = "; ".join([*sorted(public), *aliases, *_FOR_PYTHON])
         for file_name, content in files.items():
             (folder / file_name).write_bytes(content)
@@ -129,6 +129,8 @@ def _renamed(text: str, name: str | None) -> str:
 
 
 def _refuse_other_content(path: Path) -> None:
+    if path.name.endswith(("-wal", "-shm", "-journal")):  # these may be empty while in use
+        raise InputError(f"{path} is named like a part of a database; give another name.")
     if path.is_file():
         with path.open("rb") as file:
             if file.read(len(elf.MAGIC)) in (b"", elf.MAGIC):

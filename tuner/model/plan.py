@@ -15,13 +15,22 @@ ARENA, WEIGHTS, FIRST_PORT = range(3)
 
 
 @dataclass(frozen=True)
+class BoundTensor:
+    """An array among the weights that fills a port. It fixes the symbols in the port's shape."""
+
+    shape: Sequence[int]
+    offset_bytes: int
+
+
+@dataclass(frozen=True)
 class Port:
-    """A tensor that the caller gives. An extent may be an expression of symbols."""
+    """A tensor that the caller gives, unless it is bound. An extent may depend on symbols."""
 
     name: str
     shape: Sequence[int | Expr]
     dtype: str
     is_output: bool
+    bound: BoundTensor | None = None
 
     @classmethod
     def of(cls, buffer: Buffer, is_output: bool) -> Port:

@@ -40,9 +40,9 @@ def source(
         )
 
     def plan(plan: Plan, cpu: Cpu) -> str:
-        axes = _axes(plan.ports)
+        axes, fixed = _axes(plan.ports), _fixed_symbols(plan.ports)
         return _struct(
-            _array("plan_port", map(_port, plan.ports)),
+            _array("plan_port", (_port(port, fixed) for port in plan.ports)),
             len(plan.ports),
             _array("plan_axis", axes.values()),
             len(axes),
@@ -71,26 +71,39 @@ def source(
     return "\n".join(lines) + "\n"
 
 
-def _port(port: Port) -> str:
+def _fixed_symbols(ports: Sequence[Port]) -> dict[ex.Var, int]:
+    return {
+        extent: size
+        for port in ports
+        if port.bound
+        for extent, size in zip(port.shape, port.bound.shape, strict=True)
+        if isinstance(extent, tirx.Var)
+    }
+
+
+def _port(port: Port, fixed: Mapping[ex.Var, int]) -> str:
     if port.dtype not in DTYPE_NUMBERS:
         raise InputError(
             f"{port.name} holds {port.dtype}; use one of {', '.join(sorted(DTYPE_NUMBERS))}."
         )
+    shape = port.bound.shape if port.bound else port.shape
     limits = (
-        _array("int64_t", (n if isinstance(n, int) else limit for n in port.shape))
+        _array("int64_t", (n if isinstance(n, int) else fixed.get(n, limit) for n in shape))
         for limit in (0, _MOST_EXTENT)
     )
     spec = _struct(_string(port.name), DTYPE_NUMBERS[port.dtype], len(port.shape), *limits)
-    return _struct(spec, int(port.is_output))
+    if port.bound:
+        return _struct(spec, "BOUND", port.bound.offset_bytes)
+    return _struct(spec, "OUTPUT" if port.is_output else "INPUT")
 
 
 def _axes(ports: Sequence[Port]) -> dict[ex.Var, str]:
-    """Each symbol in order of appearance, as kernels take them, and the input that gives it."""
+    """Each symbol in order of appearance, as kernels take them, and the port that gives it."""
     extents = [n for port in ports for n in port.shape if not isinstance(n, int)]
     axes = {}
     for symbol in dict.fromkeys(ex.find(extents, tirx.Var)):
-        _, index, dimension = min(
-            (port.is_output, index, dimension)
+        *_, index, dimension = min(
+            (port.bound is None, port.is_output, index, dimension)
             for index, port in enumerate(ports)
             for dimension, extent in enumerate(port.shape)
             if symbol.same_as(extent)

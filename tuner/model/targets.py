@@ -37,7 +37,10 @@ def _cpu(name: str, threads: int) -> Cpu:
         return Cpu.named("generic", _ARM, threads)
     for triple in (_X86, _ARM):
         if name in _names(triple):
-            return Cpu.named(name, triple, threads)
+            cpu = Cpu.named(name, triple, threads)
+            if triple == _X86 and "64bit" not in cpu.features:  # LLVM would abort the process
+                raise InputError(f"target {name!r} is a 32-bit CPU; name a 64-bit one.")
+            return cpu
     close = difflib.get_close_matches(str(name), [*_names(_X86), *_names(_ARM), "aarch64"], n=1)
     advice = f"did you mean {close[0]}?" if close else "use one of those, or an LLVM CPU name."
     raise InputError(f"target {name!r} is not native, x86-64-v3, x86-64-v4 or aarch64; {advice}")

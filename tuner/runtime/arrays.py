@@ -57,6 +57,12 @@ def empty(shape: Sequence[int], dtype: DTypeLike) -> np.ndarray:
     return np.ndarray(tuple(shape), dtype, raw.data, -address % ALIGNMENT_BYTES)
 
 
+def zeros(shape: Sequence[int], dtype: DTypeLike) -> np.ndarray:
+    array = empty(shape, dtype)
+    array.fill(0)
+    return array
+
+
 def aligned_copy(array: np.ndarray) -> np.ndarray:
     copy = empty(array.shape, array.dtype)
     copy[...] = array

@@ -12,6 +12,7 @@ from pathlib import Path
 from tuner.errors import InputError
 
 _ROOT = Path("/")
+_MOST_THREADS = 4096  # as in c/api.c
 
 
 def physical_core(cpu: int) -> int:
@@ -37,6 +38,8 @@ def usable_cpus() -> list[int]:
 def checked_threads(threads: int | None) -> int | None:
     if threads is not None and not (isinstance(threads, numbers.Integral) and threads >= 1):
         raise InputError(f"threads is {threads!r}; use a whole number of 1 or more.")
+    if threads and threads > _MOST_THREADS:
+        raise InputError(f"threads is {threads}; use at most {_MOST_THREADS}.")
     return threads and int(threads)
 
 
@@ -89,10 +92,15 @@ def _cgroups(controller: str) -> Iterator[Path]:
         name = {"cgroup2": "", "cgroup": controller if controller in options else None}.get(kind)
         if name in own:
             # A container mounts only its own part of the hierarchy.
-            mounted, point = mount.split()[3:5]
+            mounted, point = map(_unescaped, mount.split()[3:5])
             is_inside = own[name].is_relative_to(mounted)
             below = own[name].relative_to(mounted) if is_inside else Path()
             yield from (_ROOT / point.lstrip("/") / part for part in (below, *below.parents))
+
+
+def _unescaped(path: str) -> str:
+    """The table of mounts spells spaces and backslashes in octal. systemd's names have those."""
+    return re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), path)
 
 
 def _read(path: Path) -> str:

@@ -128,9 +128,7 @@ class Kernel:
             names = ", ".join(parameters[i].name for i in self._free)
             raise InputError(f"the kernel got {len(given)} arguments; pass {names}.")
         sizes: dict[str, int] = {}
-        held = {
-            i: parameters[i].view(a, sizes) for i, a in constants.bound.items() if a is not None
-        }
+        held = _views(parameters, constants.bound, sizes)
         views = {i: parameters[i].view(a, sizes) for i, a in zip(self._free, given, strict=True)}
         dense = held | {i: arrays.dense(view) for i, view in views.items()}
         packed = _pack(code, dense) if constants.packed is None else constants.packed
@@ -162,10 +160,13 @@ class Kernel:
                 raise InputError(f"the kernel cannot bind {name}; {offer}.")
             given[unbound[names.index(name)]] = array
 
-        copies = {i: arrays.aligned_copy(parameters[i].view(a, {})) for i, a in given.items()}
+        sizes: dict[str, int] = {}
+        _views(parameters, constants.bound, sizes)
+        copies = {i: arrays.aligned_copy(parameters[i].view(a, sizes)) for i, a in given.items()}
         bound: dict[int, Any] = {**constants.bound, **copies}
         if constants.packed is None and set(signature.pack_arguments) <= set(bound):
-            constants = replace(constants, packed=_pack(code, bound))
+            # An export stores the gaps too, and must not carry this process's old memory.
+            constants = replace(constants, packed=_pack(code, bound, arrays.zeros))
         if constants.packed is not None:
             bound = {i: array if i in signature.arguments else None for i, array in bound.items()}
         return Kernel(code, replace(constants, bound=bound))
@@ -201,8 +202,18 @@ def _not_read(given: tuple[Any, ...]) -> int:
     return NOT_READ
 
 
-def _pack(code: KernelCode, given: Mapping[int, np.ndarray]) -> list[np.ndarray]:
+def _views(
+    parameters: Sequence[Parameter], bound: Mapping[int, np.ndarray | None], sizes: dict[str, int]
+) -> dict[int, np.ndarray]:
+    return {i: parameters[i].view(array, sizes) for i, array in bound.items() if array is not None}
+
+
+def _pack(
+    code: KernelCode,
+    given: Mapping[int, np.ndarray],
+    allocate: Callable[[Sequence[int], str], np.ndarray] = arrays.empty,
+) -> list[np.ndarray]:
     assert code.pack is not None
-    packed = [arrays.empty(shape, dtype) for shape, dtype in code.signature.packed]
+    packed = [allocate(shape, dtype) for shape, dtype in code.signature.packed]
     code.pack([*(given[i] for i in code.signature.pack_arguments), *packed])
     return packed

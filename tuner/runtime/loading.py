@@ -57,9 +57,9 @@ def _manifest(file: BinaryIO, path: str | os.PathLike[str]) -> dict[str, Any] | 
     if text is None:
         return None
     try:
-        manifest = json.loads(text)
-    except ValueError:
+        is_newer = (manifest := json.loads(text))["format"] > FORMAT
+    except (ValueError, KeyError, TypeError):
         raise InputError(f"{path} is damaged; export or copy it again.") from None
-    if manifest["format"] > FORMAT:
+    if is_newer:
         raise InputError(f"{path} is from a newer release; upgrade tensor-tuner.")
     return dict(manifest)

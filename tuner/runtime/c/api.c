@@ -1,6 +1,7 @@
 /* The public interface: contexts, and what they tell about the library. */
 #include "internal.h"
 
+#include <fcntl.h>
 #include <pthread.h>
 #include <sched.h>
 #include <stdio.h>
@@ -17,7 +18,7 @@ static char why_no_target[512];
 /* Reading a mapped page past the end of its file is a fatal signal, but only an error to write. */
 static bool is_cut_short(void) {
     int ends[2];
-    if (pipe(ends)) return false;
+    if (pipe2(ends, O_CLOEXEC)) return false;
     bool is_whole = write(ends[1], tuner_library.last_byte, 1) == 1 && *tuner_library.last_byte;
     close(ends[0]);
     close(ends[1]);
@@ -86,8 +87,14 @@ static bool allocate_call(tuner_context *context) {
           context->arguments))
         return false;
     int64_t *extent = context->extents;
-    for (const plan_port *port = plan->ports; port < plan->ports + plan->port_count; port++)
-        for (int32_t dim = 0; dim < port->spec.rank; dim++) *extent++ = port->spec.max_shape[dim];
+    for (int32_t index = 0; index < plan->port_count; index++) {
+        const plan_port *port = &plan->ports[index];
+        const tuner_spec *spec = &port->spec;
+        for (int32_t dim = 0; dim < spec->rank; dim++) *extent++ = spec->max_shape[dim];
+        if (port->role != BOUND) continue;
+        char *data = (char *)tuner_library.weights + port->weights_offset_bytes;
+        context->tensors[index] = (tuner_tensor){data, spec->dtype, spec->rank, spec->max_shape};
+    }
     return true;
 }
 
@@ -130,57 +137,57 @@ void tuner_destroy(tuner_context *context) {
     free(context);
 }
 
-static int32_t count_ports(const tuner_context *context, bool outputs) {
+static int32_t count_ports(const tuner_context *context, port_role role) {
     int32_t count = 0;
     for (int32_t port = 0; context && port < context->plan->port_count; port++)
-        count += context->plan->ports[port].is_output == outputs;
+        count += context->plan->ports[port].role == role;
     return count;
 }
 
 /* Where the index-th input or output is among the ports, or -1. */
-static int32_t find_port(const tuner_context *context, bool outputs, int32_t index) {
+static int32_t find_port(const tuner_context *context, port_role role, int32_t index) {
     for (int32_t port = 0, seen = 0; context && port < context->plan->port_count; port++)
-        if (context->plan->ports[port].is_output == outputs && seen++ == index) return port;
-    fail(TUNER_BAD_INPUT, "there is no %s %d; the context has %d.", outputs ? "output" : "input",
-         index, count_ports(context, outputs));
+        if (context->plan->ports[port].role == role && seen++ == index) return port;
+    fail(TUNER_BAD_INPUT, "there is no %s %d; the context has %d.", ROLE_NAMES[role], index,
+         count_ports(context, role));
     return -1;
 }
 
-static const tuner_spec *find_spec(const tuner_context *context, bool outputs, int32_t index) {
-    int32_t port = find_port(context, outputs, index);
+static const tuner_spec *find_spec(const tuner_context *context, port_role role, int32_t index) {
+    int32_t port = find_port(context, role, index);
     return port < 0 ? NULL : &context->plan->ports[port].spec;
 }
 
-int32_t tuner_input_count(const tuner_context *context) { return count_ports(context, false); }
-int32_t tuner_output_count(const tuner_context *context) { return count_ports(context, true); }
+int32_t tuner_input_count(const tuner_context *context) { return count_ports(context, INPUT); }
+int32_t tuner_output_count(const tuner_context *context) { return count_ports(context, OUTPUT); }
 
 const tuner_spec *tuner_input(const tuner_context *context, int32_t index) {
-    return find_spec(context, false, index);
+    return find_spec(context, INPUT, index);
 }
 
 const tuner_spec *tuner_output(const tuner_context *context, int32_t index) {
-    return find_spec(context, true, index);
+    return find_spec(context, OUTPUT, index);
 }
 
-static int take_tensors(tuner_context *context, bool outputs, const tuner_tensor *tensors,
+static int take_tensors(tuner_context *context, port_role role, const tuner_tensor *tensors,
                         int32_t count) {
     if (!context) return fail(TUNER_BAD_INPUT, "context is null; create one first.");
-    const char *kind = outputs ? "outputs" : "inputs";
-    int32_t wanted = count_ports(context, outputs);
+    const char *kind = ROLE_NAMES[role];
+    int32_t wanted = count_ports(context, role);
     if (count != wanted)
-        return fail(TUNER_BAD_INPUT, "the call has %d %s; pass %d.", count, kind, wanted);
+        return fail(TUNER_BAD_INPUT, "the call has %d %ss; pass %d.", count, kind, wanted);
     if (count && !tensors)
-        return fail(TUNER_BAD_INPUT, "%s is null; pass an array of %d tensors.", kind, wanted);
+        return fail(TUNER_BAD_INPUT, "%ss is null; pass an array of %d tensors.", kind, wanted);
     for (int32_t port = 0; port < context->plan->port_count; port++)
-        if (context->plan->ports[port].is_output == outputs) context->tensors[port] = *tensors++;
+        if (context->plan->ports[port].role == role) context->tensors[port] = *tensors++;
     return TUNER_OK;
 }
 
 int tuner_output_shape(tuner_context *context, const tuner_tensor *inputs, int32_t input_count,
                        int32_t index, int64_t *shape) {
-    int status = take_tensors(context, false, inputs, input_count);
+    int status = take_tensors(context, INPUT, inputs, input_count);
     if (status || (status = context_resolve_extents(context))) return status;
-    int32_t port = find_port(context, true, index);
+    int32_t port = find_port(context, OUTPUT, index);
     if (port < 0) return TUNER_BAD_INPUT;
     const plan_port *ports = context->plan->ports;
     if (ports[port].spec.rank && !shape)
@@ -193,7 +200,7 @@ int tuner_output_shape(tuner_context *context, const tuner_tensor *inputs, int32
 
 int tuner_run(tuner_context *context, const tuner_tensor *inputs, int32_t input_count,
               const tuner_tensor *outputs, int32_t output_count) {
-    int status = take_tensors(context, false, inputs, input_count);
-    if (status || (status = take_tensors(context, true, outputs, output_count))) return status;
+    int status = take_tensors(context, INPUT, inputs, input_count);
+    if (status || (status = take_tensors(context, OUTPUT, outputs, output_count))) return status;
     return context_run(context, NULL);
 }

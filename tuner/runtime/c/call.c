@@ -23,7 +23,7 @@ static words describe(int32_t dtype, int32_t rank, const int64_t *shape) {
     return result;
 }
 
-static const char *role(const plan_port *port) { return port->is_output ? "output" : "input"; }
+static const char *role(const plan_port *port) { return ROLE_NAMES[port->role]; }
 
 static size_t size_bytes_of(const tuner_tensor *tensor) {
     size_t size_bytes = (tensor->dtype & 0xff) / 8;
@@ -31,41 +31,76 @@ static size_t size_bytes_of(const tuner_tensor *tensor) {
     return size_bytes;
 }
 
-int context_resolve_extents(tuner_context *context) {
+static int resolve_axes(tuner_context *context) {
     const plan *plan = context->plan;
     for (int32_t index = 0; index < plan->axis_count; index++) {
         const plan_axis *axis = &plan->axes[index];
-        const tuner_spec *spec = &plan->ports[axis->port].spec;
+        const plan_port *port = &plan->ports[axis->port];
         const tuner_tensor *tensor = &context->tensors[axis->port];
-        if (tensor->rank != spec->rank || !tensor->shape)
-            return fail(TUNER_BAD_INPUT, "input '%s' has %d axes; give it %d, and their extents.",
-                        spec->name, tensor->shape ? tensor->rank : 0, spec->rank);
+        if (tensor->rank != port->spec.rank || !tensor->shape)
+            return fail(TUNER_BAD_INPUT, "%s '%s' has %d axes; give it %d, and their extents.",
+                        role(port), port->spec.name, tensor->shape ? tensor->rank : 0,
+                        port->spec.rank);
         int64_t size = context->sizes[index] = tensor->shape[axis->dimension];
         if (size < axis->min || size > axis->max)
             return fail(TUNER_BAD_INPUT,
-                        "input '%s' has %" PRId64 " along the axis '%s'; the library takes "
+                        "%s '%s' has %" PRId64 " along the axis '%s'; the library takes "
                         "%" PRId64 " to %" PRId64 ".",
-                        spec->name, size, axis->name, axis->min, axis->max);
+                        role(port), port->spec.name, size, axis->name, axis->min, axis->max);
     }
-    if (plan->extents) plan->extents((void *[]){context->extents}, context->sizes);
     return TUNER_OK;
 }
 
-static int check_tensor(const plan_port *port, const tuner_tensor *tensor, const int64_t *shape) {
+static int check_type(const plan_port *port, const tuner_tensor *tensor, const int64_t *shape) {
     const tuner_spec *spec = &port->spec;
     if (tensor->rank > 0 && !tensor->shape)
         return fail(TUNER_BAD_INPUT, "%s '%s' has a null shape; point it at its extents.",
                     role(port), spec->name);
     bool fits = tensor->dtype == spec->dtype && tensor->rank == spec->rank;
     for (int32_t dim = 0; fits && dim < spec->rank; dim++) fits = tensor->shape[dim] == shape[dim];
-    if (!fits)
-        return fail(TUNER_BAD_INPUT, "%s '%s' is %s; the library expects %s.", role(port),
-                    spec->name, describe(tensor->dtype, tensor->rank, tensor->shape).text,
-                    describe(spec->dtype, spec->rank, shape).text);
-    if (!tensor->data && size_bytes_of(tensor))
-        return fail(TUNER_BAD_INPUT, "%s '%s' has null data; point it at %zu bytes.", role(port),
-                    spec->name, size_bytes_of(tensor));
+    if (fits) return TUNER_OK;
+    return fail(TUNER_BAD_INPUT, "%s '%s' is %s; the library expects %s.", role(port), spec->name,
+                describe(tensor->dtype, tensor->rank, tensor->shape).text,
+                describe(spec->dtype, spec->rank, shape).text);
+}
+
+/* An extent such as n - 2 leaves no tensor when n is 1. */
+static int check_extents(const plan_port *port, const int64_t *shape) {
+    for (int32_t dim = 0; dim < port->spec.rank; dim++)
+        if (shape[dim] < 0)
+            return fail(TUNER_BAD_INPUT, "%s '%s' would be %s; pass larger inputs.", role(port),
+                        port->spec.name, describe(port->spec.dtype, port->spec.rank, shape).text);
     return TUNER_OK;
+}
+
+int context_resolve_extents(tuner_context *context) {
+    const plan *plan = context->plan;
+    int status = resolve_axes(context);
+    if (!status && plan->extents) plan->extents((void *[]){context->extents}, context->sizes);
+    const int64_t *shape = context->extents;
+    for (int32_t index = 0; !status && index < plan->port_count; index++) {
+        const plan_port *port = &plan->ports[index];
+        status = check_extents(port, shape);
+        if (!status && port->role != OUTPUT)
+            status = check_type(port, &context->tensors[index], shape);
+        shape += port->spec.rank;
+    }
+    return status;
+}
+
+static int check_tensors(tuner_context *context) {
+    int status = context_resolve_extents(context);
+    const int64_t *shape = context->extents;
+    for (int32_t index = 0; !status && index < context->plan->port_count; index++) {
+        const plan_port *port = &context->plan->ports[index];
+        const tuner_tensor *tensor = &context->tensors[index];
+        if (port->role == OUTPUT) status = check_type(port, tensor, shape);
+        if (!status && !tensor->data && size_bytes_of(tensor))
+            status = fail(TUNER_BAD_INPUT, "%s '%s' has null data; point it at %zu bytes.",
+                          role(port), port->spec.name, size_bytes_of(tensor));
+        shape += port->spec.rank;
+    }
+    return status;
 }
 
 /* Kernels take every tensor for aligned, and no output for overlapping another tensor. */
@@ -74,7 +109,7 @@ static bool needs_copy(const tuner_context *context, int32_t index) {
     uintptr_t start = (uintptr_t)tensor->data, end = start + size_bytes_of(tensor);
     if (start == end) return false;
     if (start % ALIGNMENT_BYTES) return true;
-    if (!context->plan->ports[index].is_output) return false;
+    if (context->plan->ports[index].role != OUTPUT) return false;
     for (int32_t other = 0; other < context->plan->port_count; other++) {
         uintptr_t other_start = (uintptr_t)context->tensors[other].data;
         uintptr_t other_end = other_start + size_bytes_of(&context->tensors[other]);
@@ -125,12 +160,7 @@ static int run_steps(tuner_context *context, double *step_seconds) {
 
 int context_run(tuner_context *context, double *step_seconds) {
     const plan *plan = context->plan;
-    int status = context_resolve_extents(context);
-    const int64_t *extents = context->extents;
-    for (int32_t index = 0; !status && index < plan->port_count; index++) {
-        status = check_tensor(&plan->ports[index], &context->tensors[index], extents);
-        extents += plan->ports[index].spec.rank;
-    }
+    int status = check_tensors(context);
     if (status) return status;
 
     executor *outer = executor_enter(&context->executor);
@@ -138,7 +168,7 @@ int context_run(tuner_context *context, double *step_seconds) {
     for (int32_t index = 0; !status && index < plan->port_count; index++) {
         const tuner_tensor *tensor = &context->tensors[index];
         const char *data = context->blocks[FIRST_PORT + index];
-        if (plan->ports[index].is_output && data != tensor->data)
+        if (plan->ports[index].role == OUTPUT && data != tensor->data)
             memcpy(tensor->data, data, size_bytes_of(tensor));
     }
     executor_leave(outer);
@@ -166,6 +196,7 @@ int32_t tuner_check_indices(void *const *tensors, const int64_t *sizes) {
     int64_t count = sizes[0], dtype = sizes[1], extent = sizes[2];
     for (int64_t index = 0; index < count; index++) {
         int64_t value = integer_at(tensors[0], dtype, index);
+        if (dtype == TUNER_UINT64 && value < 0) value = INT64_MAX;
         if (value < -extent || value >= extent)
             return fail(TUNER_BAD_INPUT,
                         "holds %" PRId64 ", but indexes a table of %" PRId64 " rows; use values "

@@ -65,6 +65,7 @@ static const struct {
     {"complxnum", AT_HWCAP, 14}, {"sha3", AT_HWCAP, 17},   {"dotprod", AT_HWCAP, 20},
     {"sve", AT_HWCAP, 22},     {"fp16fml", AT_HWCAP, 23},  {"sve2", AT_HWCAP2, 1},
     {"fptoint", AT_HWCAP2, 8}, {"i8mm", AT_HWCAP2, 13},    {"bf16", AT_HWCAP2, 14},
+    {"cssc", AT_HWCAP2, 34},   {"sve2p1", AT_HWCAP2, 36},  {"mops", AT_HWCAP2, 43},
 };
 
 static bool has(size_t row) { return getauxval(FEATURES[row].word) >> FEATURES[row].bit & 1; }

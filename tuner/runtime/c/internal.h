@@ -41,9 +41,14 @@ typedef struct {
     const int64_t *sizes; /* NULL for the call's own. */
 } plan_step;
 
+/* The caller sees no BOUND port. Its tensor is among the weights, and is checked like an input. */
+typedef enum { INPUT, OUTPUT, BOUND } port_role;
+static const char ROLE_NAMES[][9] = {"input", "output", "constant"};
+
 typedef struct {
     tuner_spec spec;
-    bool is_output;
+    port_role role;
+    int64_t weights_offset_bytes;
 } plan_port;
 
 /* A symbolic extent, and the first dimension of a port that gives its value. */
@@ -145,7 +150,7 @@ struct tuner_context {
 };
 
 int context_create(int32_t plan_index, const tuner_options *options, tuner_context **context);
-/* Takes the axes' values from context->tensors, and fills context->extents. */
+/* Fills context->extents from context->tensors, and checks the inputs' dtypes and shapes. */
 int context_resolve_extents(tuner_context *context);
 /* Runs on context->tensors. `step_seconds` is NULL, or gets each step's time. */
 int context_run(tuner_context *context, double *step_seconds);

@@ -49,7 +49,7 @@ typedef struct {
 
 /* Zero the fields that you do not set. */
 typedef struct {
-    /* With the caller's own. 0 means as tuned, within the CPUs that the process may use. */
+    /* With the caller's own. 0 means as tuned, within the calling thread's affinity mask. */
     int32_t threads;
     /* NULL, or a CPU for each of the `threads` - 1 threads that the library starts. */
     const int32_t *worker_cpus;
