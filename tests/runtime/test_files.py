@@ -1,0 +1,234 @@
+"""A library as a file: what it needs, what it survives, and what is refused."""
+
+import itertools
+import os
+import re
+import shutil
+import threading
+import venv
+import zipfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import pytest
+from click.testing import CliRunner
+from tvm import te
+
+import tuner
+from tests import cases
+from tests.runtime import tools
+from tests.runtime.libraries import A, W, as_written, product_of
+from tests.tasks.graph import networks
+from tuner.cli import tune
+
+
+def test_it_needs_only_the_c_library(encoder, product_library):
+    for library in (encoder.library, product_library):
+        listing = tools.output_of(tools.tool("objdump"), "-p", "-T", library)
+        needed = set(re.findall(r"NEEDED\s+(libc|libm|libpthread|ld-linux|\S+?)[.-]", listing))
+        assert {"libc"} <= needed <= {"libc", "libm", "libpthread", "ld-linux"}
+        wanted = [line for line in listing.splitlines() if "*UND*" in line and " w " not in line]
+        assert wanted
+        assert all("GLIBC" in line for line in wanted)
+
+
+def test_it_survives_strip(encoder, product_library, tmp_path):
+    for name, library in (("model.so", encoder.library), ("kernel.so", product_library)):
+        tools.output_of(tools.tool("strip"), "--strip-all", library, "-o", tmp_path / name)
+    networks.assert_agrees(tuner.load(tmp_path / "model.so"), encoder.source)
+    np.testing.assert_array_equal(product_of(tuner.load(tmp_path / "kernel.so")), A @ W)
+
+
+def mappings_of(path):
+    """The permissions, and the kilobytes by kind, of each part of the file that is mapped here."""
+    parts = re.split(r"\n(?=[0-9a-f]+-)", Path("/proc/self/smaps").read_text())
+    return [
+        (part.split()[1], {kind: int(n) for kind, n in re.findall(r"(\w+): +(\d+) kB", part)})
+        for part in parts
+        if str(path) in part
+    ]
+
+
+def test_weights_are_read_in_the_files_own_pages_until_it_is_closed(product_library, tmp_path):
+    path = shutil.copy(product_library, tmp_path)
+    with tuner.load(path) as kernel:
+        product_of(kernel)
+        permissions, sizes_kb = max(mappings_of(path), key=lambda mapping: mapping[1]["Size"])
+    assert (permissions[:2], sizes_kb["Anonymous"]) == ("r-", 0)
+    assert sizes_kb["Rss"] >= W.nbytes / 1024
+    assert mappings_of(path) == []
+
+
+@pytest.fixture(scope="module")
+def versions(tmp_path_factory):
+    """Two libraries that differ in code and in weights. Any mixture gives a third result."""
+    folder, x, w = tmp_path_factory.mktemp("versions"), te.placeholder((1,)), te.placeholder((1,))
+    for result, formula, weight in ((5, lambda i: x[i] + w[i], 2), (21, lambda i: x[i] * w[i], 7)):
+        kernel = as_written([x, w, te.compute((1,), formula)], constants=[1])
+        kernel.bind(np.array([weight], "float32")).export(folder / f"{result}.so")
+    return {result: folder / f"{result}.so" for result in (5, 21)}
+
+
+def result_of(kernel):
+    kernel(np.array([3], "float32"), out := np.zeros(1, "float32"))
+    return out.item()
+
+
+def rename_into_place(version, path):
+    Path(shutil.copy(version, path.with_suffix(".new"))).replace(path)
+
+
+def test_a_load_after_a_rename_gives_the_new_file_and_the_old_one_runs_on(versions, tmp_path):
+    loaded, path = [], tmp_path / "live.so"
+    for result in (5, 21, 21, 5):
+        rename_into_place(versions[result], path)
+        loaded.append(tuner.load(path))
+    path.unlink()
+    assert list(map(result_of, loaded)) == [5, 21, 21, 5]
+
+
+def test_loads_during_renames_never_mix_two_files(versions, tmp_path):
+    path, is_done, results = tmp_path / "live.so", threading.Event(), []
+    rename_into_place(versions[5], path)
+
+    def deploy():
+        for version in itertools.cycle(versions.values()):
+            rename_into_place(version, path)
+            if is_done.is_set():
+                return
+
+    with ThreadPoolExecutor() as pool:
+        deployment = pool.submit(deploy)
+        try:
+            while not deployment.done() and (len(results) < 300 or len(set(results)) < 2):
+                results.append(result_of(tuner.load(path)))
+        finally:
+            is_done.set()
+    deployment.result()
+    assert set(results) == {5, 21}
+
+
+def test_a_library_that_is_cut_anywhere_is_refused(encoder, tmp_path):
+    path = Path(shutil.copy(encoder.library, tmp_path))
+    size = path.stat().st_size
+    for length in sorted({*range(80), *range(0, size, 509), size - 1}, reverse=True):
+        os.truncate(path, length)
+        with pytest.raises(tuner.InputError, match="is cut short" if length >= 4 else "not a lib"):
+            tuner.load(path)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        (b'"format": 2', b'"format": 9', "is from a newer release; upgrade"),
+        (b'"format": 2', b'"format"; 2', "is damaged"),
+        (b'"format": 2', b'"fOrmat": 2', "is damaged"),
+    ],
+)
+def test_a_manifest_that_cannot_be_used_is_refused(encoder, tmp_path, old, new, message):
+    (tmp_path / "model.so").write_bytes(encoder.library.read_bytes().replace(old, new))
+    with pytest.raises(tuner.InputError, match=message):
+        tuner.load(tmp_path / "model.so")
+
+
+def test_export_overwrites_nothing_but_a_library(product, encoder, tmp_path):
+    tuner.Database(tmp_path / "tuning.db", create=True).close()
+    (tmp_path / "tuning.db-wal").touch()
+    shutil.copy(encoder.source, tmp_path)
+    (tmp_path / "link.so").symlink_to("model.onnx")
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    for path in (*before, tmp_path):
+        with pytest.raises(tuner.InputError, match="give another name"):
+            product.export(path)
+    with pytest.raises(tuner.InputError, match="give a file in a writable folder"):
+        product.export(tmp_path / "absent" / "kernel.so")
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_a_failed_export_leaves_the_older_library(product, product_library, tmp_path, monkeypatch):
+    path = Path(shutil.copy(product_library, tmp_path))
+    monkeypatch.setenv("CC", "false")
+    with pytest.raises(RuntimeError, match="false failed"):
+        product.export(path)
+    assert list(tmp_path.iterdir()) == [path]
+    assert path.read_bytes() == product_library.read_bytes()
+
+
+@pytest.mark.parametrize("command", [["compile"], ["run", "--trials", "1"]])
+def test_without_a_c_compiler_the_message_is_one_line(command, tmp_path, monkeypatch):
+    monkeypatch.setenv("CC", "no-such-cc")
+    monkeypatch.chdir(tmp_path)
+    source = networks.save(tmp_path, networks.DENSE)
+    with pytest.raises(tuner.InputError, match=r"^[^\n]* no no-such-cc; install gcc [^\n]*$"):
+        CliRunner().invoke(tune, [*command, str(source)], catch_exceptions=False)
+
+
+def test_a_kernel_that_calls_tvm_loads_it(tmp_path):
+    as_written(cases.extern_packed_sort()).export(tmp_path / "sort.so")
+    script = """if True:
+        import sys, numpy as np, tuner
+        x, out = np.random.default_rng(0).random((2, 4, 15), "float32")
+        tuner.load(sys.argv[1])(x, out)
+        np.testing.assert_array_equal(out, np.sort(x))
+    """
+    tools.run_python(script, tmp_path / "sort.so")
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    try:
+        from hatchling.builders.wheel import WheelBuilder
+    except ImportError:
+        tools.missing("there is no hatchling; install the extra `dev`")
+    folder = str(tmp_path_factory.mktemp("wheel"))
+    (path,) = WheelBuilder(str(tools.ROOT)).build(directory=folder, versions=["standard"])
+    with zipfile.ZipFile(path) as archive:
+        yield archive
+
+
+def test_the_wheel_ships_the_c_sources(wheel):
+    sources = {str(path.relative_to(tools.ROOT)) for path in tools.ROOT.glob("tuner/runtime/c/*")}
+    assert {"tuner/runtime/c/tuner.h"} < sources < set(wheel.namelist())
+
+
+_SERVER = """
+import importlib.util, sys
+import numpy as np
+import tuner
+
+assert importlib.util.find_spec("tvm") is None and tuner.__file__.startswith(sys.prefix)
+np.save("y.npy", tuner.load(sys.argv[1])(ids=np.arange(12).reshape(2, 6))[0])
+np.save("c.npy", np.load("a.npy"))
+tuner.load(sys.argv[2])(np.load("a.npy"), np.load("c.npy", mmap_mode="r+"))
+assert not {"tasks", "space", "cost_model", "database"} & set(sys.modules)
+try:
+    tuner.load(sys.argv[3])
+except tuner.InputError as error:
+    print(error)
+"""
+
+
+@pytest.mark.parametrize("own_files", [(), ("tasks", "space", "cost_model", "database")])
+def test_serving_needs_only_numpy(wheel, encoder, product_library, tmp_path, own_files):
+    venv.create(tmp_path / "venv", symlinks=True)
+    (packages,) = tmp_path.glob("venv/lib/python*/site-packages")
+    wheel.extractall(packages)
+    for folder in Path(np.__file__).parents[1].glob("numpy*"):
+        (packages / folder.name).symlink_to(folder)
+    for name in own_files:
+        (tmp_path / f"{name}.py").write_text("raise SystemExit('the application was imported')")
+    (tmp_path / "server.py").write_text(_SERVER)
+    np.save(tmp_path / "a.npy", A)
+    libraries = (
+        encoder.library,
+        product_library,
+        tools.ROOT / "tests/fixtures/release_0_1/kernel.so",
+    )
+    printed = tools.output_of("venv/bin/python", "-E", "server.py", *libraries, cwd=tmp_path)
+    ids = np.arange(12).reshape(2, 6)
+    (expected,) = onnxruntime.InferenceSession(encoder.source).run(None, {"ids": ids})
+    np.testing.assert_allclose(np.load(tmp_path / "y.npy"), expected, rtol=1e-3, atol=1e-4)
+    np.testing.assert_array_equal(np.load(tmp_path / "c.npy"), A @ W)
+    assert "is from release 0.1, and needs TVM" in printed
