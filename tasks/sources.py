@@ -6,6 +6,7 @@ import difflib
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from tasks.layers import Layer
 from tasks.lists import read_layer_list
@@ -16,6 +17,9 @@ from tasks.python_file import python_tasks
 from tasks.selection import matching, override, select_layers
 from tasks.task import Task, merge
 from tuner.errors import InputError
+
+if TYPE_CHECKING:
+    from tasks.graph.onnx_source import OnnxSource
 
 Source = str | os.PathLike[str]
 
@@ -28,32 +32,58 @@ def load_tasks(
     batch: int | None = None,
     dtype: str | None = None,
     layout: str | None = None,
-    shapes: Mapping[str, Sequence[int]] | None = None,
+    shapes: Mapping[str, Sequence[Any]] | None = None,
     *,
     only: str | None = None,
+    axes: Mapping[str, Any] | None = None,
+    samples: Any = None,
 ) -> list[Task]:
     """The tasks of a built-in model or a file, equal layers merged.
 
-    ``batch``, ``dtype`` and ``layout`` replace what a built-in model or a layer list says, and
-    ``shapes`` fixes an ONNX model's inputs; each is refused where it has no meaning. ``only`` is a
-    glob that keeps the tasks whose names it matches.
+    ``batch``, ``dtype`` and ``layout`` replace what a built-in model or a layer list says.
+    ``axes`` and ``shapes`` fix an ONNX model's inputs, and ``samples`` are real ones. Each is
+    refused where it has no meaning. ``only`` is a glob that keeps the tasks whose names it matches.
     """
     kind = _kind(source)
+    if kind == "onnx":
+        model = load_onnx(source, batch, dtype, layout, shapes, axes=axes, samples=samples)
+        return only_matching(model.tasks(), only)
+    refuse_model_options(source, axis=axes or None, samples=samples)
     if kind == "layers":
         layers = load_layers(source, batch, dtype, layout, shapes, only=only)
         return merge([layer_task(layer) for layer in layers])
-    if kind == "onnx":
-        reason = "an ONNX file, whose graph decides that (--shape sets an input's size)"
-        _refuse(source, reason, batch=batch, dtype=dtype, layout=layout)
-        from tasks.graph import onnx_tasks  # needs the optional onnx package
+    reason = "a Python file, whose tasks() decides that"
+    _refuse(source, reason, batch=batch, dtype=dtype, layout=layout, shape=shapes or None)
+    return only_matching(merge(python_tasks(Path(source))), only)
 
-        tasks = onnx_tasks(Path(source), shapes)
-    else:
-        reason = "a Python file, whose tasks() decides that"
-        _refuse(source, reason, batch=batch, dtype=dtype, layout=layout, shape=shapes or None)
-        tasks = merge(python_tasks(Path(source)))
+
+def load_onnx(
+    source: Source,
+    batch: int | None = None,
+    dtype: str | None = None,
+    layout: str | None = None,
+    shapes: Mapping[str, Sequence[Any]] | None = None,
+    **options: Any,
+) -> OnnxSource:
+    """For a SOURCE that is to be compiled too."""
+    if _kind(source) != "onnx":
+        raise InputError(
+            f"{source}: -o, --target and --no-fallback are for an ONNX file; leave them out."
+        )
+    reason = "an ONNX file, whose graph decides that (--axis or --shape sets an input's size)"
+    _refuse(source, reason, batch=batch, dtype=dtype, layout=layout)
+    from tasks.graph.onnx_source import read_onnx  # the other sources do without Relax
+
+    return read_onnx(Path(source), shapes, **options)
+
+
+def only_matching(tasks: Sequence[Task], only: str | None) -> list[Task]:
     names = matching([task.name for task in tasks], only)
     return [task for task in tasks if task.name in names]
+
+
+def refuse_model_options(source: Source, **options: object) -> None:
+    _refuse(source, "anything but an ONNX file", **options)
 
 
 def load_layers(
@@ -61,7 +91,7 @@ def load_layers(
     batch: int | None = None,
     dtype: str | None = None,
     layout: str | None = None,
-    shapes: Mapping[str, Sequence[int]] | None = None,
+    shapes: Mapping[str, Sequence[Any]] | None = None,
     *,
     only: str | None = None,
 ) -> list[Layer]:
@@ -71,7 +101,7 @@ def load_layers(
             f"{source}: holds programs, which a row of a table cannot describe; "
             "use a built-in model or a layer list, or --json."
         )
-    _refuse(source, "anything but an ONNX file", shape=shapes or None)
+    refuse_model_options(source, shape=shapes or None)
     layers = list(MODELS[str(source)]()) if _is_built_in(source) else read_layer_list(Path(source))
     return select_layers(override(str(source), layers, batch, dtype, layout), only)
 

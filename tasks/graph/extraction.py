@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import os
 from collections.abc import Mapping, Sequence
 
 import tvm
@@ -17,17 +16,6 @@ from tasks.graph.sampling import input_sampler
 from tasks.task import Task, merge
 from tuner.errors import InputError
 
-Shapes = Mapping[str, Sequence[int]]
-
-
-def onnx_tasks(path: str | os.PathLike[str], shapes: Shapes | None = None) -> list[Task]:
-    """The distinct kernels of an ONNX model. `shapes` fixes the inputs that have dynamic axes."""
-    graph = lower_onnx(read_onnx(path, shapes)[0], path)
-    tasks = merge(CallTasks(graph.kernels).of_each(list(graph.bindings.values())))
-    if not tasks:
-        raise InputError(f"{path}: the model computes nothing from its inputs; check the export.")
-    return tasks
-
 
 def relax_tasks(mod: tvm.IRModule) -> list[Task]:
     """The distinct kernels of a Relax module. PrimFuncs that it calls are taken as they are."""
@@ -39,31 +27,6 @@ def relax_tasks(mod: tvm.IRModule) -> list[Task]:
                 lower(Graph.from_function(function, mod))  # raises the reason, if there is one
         raise InputError("the module calls no kernel of fixed shape; there is nothing to tune.")
     return tasks
-
-
-def read_onnx(path: str | os.PathLike[str], shapes: Shapes | None) -> tuple[Graph, list[str]]:
-    """An ONNX file's graph, and the names of its outputs."""
-    try:
-        from tasks.graph.onnx_file import input_types, load_model
-        from tasks.graph.onnx_import import import_onnx
-    except ImportError as error:
-        raise InputError(
-            f"{path}: reading ONNX needs onnx and onnxruntime; install tensor-tuner with its extra "
-            "`onnx`, as in pip install '.[onnx]'."
-        ) from error
-    model = load_model(path)
-    types = input_types(model.graph, shapes or {}, path)
-    try:
-        return import_onnx(model, types), [output.name for output in model.graph.output]
-    except InputError as error:
-        raise InputError(f"{path}, {error}") from error
-
-
-def lower_onnx(graph: Graph, path: str | os.PathLike[str]) -> Graph:
-    try:
-        return lower(graph)
-    except InputError as error:
-        raise InputError(f"{path}, {error}") from error
 
 
 def calls_in(mod: tvm.IRModule) -> list[relax.Call]:
@@ -107,7 +70,6 @@ class CallTasks:
         return Task(func, symbol.name_hint, constants=constants, inputs=inputs, cache="cold")
 
 
-def index_extents(graph: Graph) -> dict[relax.Var, int]:
-    """For each input that indexes a table, such as token ids, the length of the shortest one."""
-    longest_first = sorted(graph.index_checks, key=lambda check: -check.extent)
-    return {c.indices: c.extent for c in longest_first if c.indices not in graph.bindings}
+def tasks_by_result(graph: Graph) -> dict[relax.Var, Task]:
+    calls = CallTasks(graph.kernels)
+    return {var: task for var, call in graph.bindings.items() if (task := calls.of(call))}

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+import shlex
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,11 @@ from google.protobuf.message import DecodeError
 from onnx import external_data_helper
 
 from tuner.errors import InputError
+
+Size = int | Sequence[int]  # a number, (low, high) or (low, typical, high)
+Axes = list[int | str | None]  # each one's extent, else its name, if it has one
+
+_MOST_EXTENT = 2**31 - 1
 
 
 def load_model(path: str | os.PathLike[str]) -> onnx.ModelProto:
@@ -52,70 +58,112 @@ def _load_external_data(model: onnx.ModelProto, path: str | os.PathLike[str]) ->
 
 
 def input_types(
-    graph: onnx.GraphProto, shapes: Mapping[str, Sequence[int]], path: str | os.PathLike[str]
-) -> dict[str, tuple[tuple[int, ...], str]]:
-    """The shape and dtype of each input that a caller has to give."""
+    graph: onnx.GraphProto,
+    shapes: Mapping[str, Sequence[Size]],
+    axes: Mapping[str, Size],
+    path: str | os.PathLike[str],
+) -> dict[str, onnx.TypeProto]:
+    """The type of each input that a caller has to give, with every axis fixed."""
     weights = {tensor.name for tensor in graph.initializer}
-    inputs = {value.name: value.type for value in graph.input if value.name not in weights}
-    for name in shapes:
-        if name not in inputs:
-            raise InputError(
-                f"{path}: --shape names {name!r}, which is no input; use {', '.join(inputs)}."
-            )
-    types, open_inputs = {}, {}
-    for name, declared in inputs.items():
-        tensor = declared.tensor_type
-        if not isinstance(name, str):  # Protobuf gives bytes for what is not UTF-8
-            raise InputError(f"{path}: the input name {name!r} is damaged; export the model again.")
-        if tensor.elem_type not in onnx.helper.get_all_tensor_dtypes():
-            raise InputError(f"{path}: input {name!r} is no tensor; export it as one.")
-        dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)
-        if dtype.kind in "Oc":
-            raise InputError(f"{path}: input {name!r} holds {dtype}; only real numbers compile.")
-        axes = _declared_axes(tensor)
+    inputs = {x.name: x.type.tensor_type for x in graph.input if x.name not in weights}
+    for name, tensor in inputs.items():
+        _check_input(name, tensor, path)
+    declared = {name: _declared_axes(tensor) for name, tensor in inputs.items()}
+    named = dict.fromkeys(x for each in declared.values() for x in each or () if isinstance(x, str))
+    _check_names(shapes, inputs, "--shape", "input", path)
+    _check_names(axes, named, "--axis", "named axis of an input", path)
+    sizes = {name: _size(size, f"{path}: the axis {name!r}") for name, size in axes.items()}
+    fixed = {}
+    for name, each in declared.items():
+        each = each and [sizes.get(axis, axis) if isinstance(axis, str) else axis for axis in each]
         if name in shapes:
-            types[name] = (_checked(shapes[name], axes, f"{path}: input {name!r}"), str(dtype))
-        elif axes is not None and all(isinstance(axis, int) for axis in axes):
-            types[name] = (tuple(map(int, axes)), str(dtype))
-        else:
-            open_inputs[name] = axes or ["SHAPE"]
-    if open_inputs:
-        name, axes = next(iter(open_inputs.items()))
-        dynamic = ", ".join(repr(axis) for axis in axes if isinstance(axis, str))
-        flags = " ".join(f"--shape {name}={_spell(axes)}" for name, axes in open_inputs.items())
-        raise InputError(
-            f"{path}: input {name!r} has dynamic axes ({dynamic}); add {flags} with a number "
-            "for each name, or pass shapes= in Python."
-        )
-    return types
+            each = list(_checked(shapes[name], each, f"{path}: input {name!r}"))
+        fixed[name] = each
+    _refuse_open_axes(fixed, path)
+    return {x: onnx.helper.make_tensor_type_proto(inputs[x].elem_type, fixed[x]) for x in inputs}
 
 
-def _declared_axes(tensor: onnx.TypeProto.Tensor) -> list[int | str] | None:
-    """An extent for each fixed axis and a name for each dynamic one; None if the rank is open."""
+def _check_input(name: str, tensor: onnx.TypeProto.Tensor, path: str | os.PathLike[str]) -> None:
+    if not isinstance(name, str):  # Protobuf gives bytes for what is not UTF-8
+        raise InputError(f"{path}: the input name {name!r} is damaged; export the model again.")
+    if tensor.elem_type not in onnx.helper.get_all_tensor_dtypes():
+        raise InputError(f"{path}: input {name!r} is no tensor; export it as one.")
+    if (dtype := onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)).kind == "c":
+        raise InputError(f"{path}: input {name!r} holds {dtype}; only real numbers compile.")
+
+
+def _check_names(
+    given: object, known: Collection[str], flag: str, noun: str, path: str | os.PathLike[str]
+) -> None:
+    if not isinstance(given, Mapping):
+        raise InputError(f"{path}: {flag} is given as {given!r}; pass a mapping by name.")
+    for name in given:
+        if name not in known:
+            advice = f"use {', '.join(known)}" if known else "leave it out"
+            raise InputError(f"{path}: {flag} names {name!r}, which is no {noun}; {advice}.")
+
+
+def _declared_axes(tensor: onnx.TypeProto.Tensor) -> Axes | None:
+    """None if even the rank is open."""
     if not tensor.HasField("shape"):
         return None
     return [
         axis.dim_value
         if axis.HasField("dim_value") and axis.dim_value >= 0
-        else axis.dim_param or f"axis{i}"
-        for i, axis in enumerate(tensor.shape.dim)
+        else (axis.dim_param if isinstance(axis.dim_param, str) else "") or None
+        for axis in tensor.shape.dim
     ]
 
 
-def _checked(shape: Sequence[int], axes: list[int | str] | None, place: str) -> tuple[int, ...]:
-    if not isinstance(shape, Sequence) or not all(
-        isinstance(extent, int | np.integer) and extent >= 0 for extent in shape
-    ):
-        raise InputError(f"{place} is given the shape {shape!r}; use whole numbers of 0 or more.")
-    if axes is not None and (
-        len(axes) != len(shape)
-        or any(isinstance(axis, int) and axis != n for axis, n in zip(axes, shape, strict=True))
+def _size(size: Size, place: str) -> int:
+    """A number, or a range that holds only one."""
+    is_range = isinstance(size, Sequence) and len(size) in (2, 3)
+    ends = list(size) if is_range else [size]  # type: ignore[arg-type]
+    if not all(
+        isinstance(n, int | np.integer) and not isinstance(n, bool) and 0 <= n <= _MOST_EXTENT
+        for n in ends
     ):
         raise InputError(
-            f"{place} is {_spell(axes)}, but --shape gives {_spell(shape)}; keep its fixed axes."
+            f"{place} is given the size {size!r}; use whole numbers of 0 or more, up to "
+            f"{_MOST_EXTENT:,}."
         )
-    return tuple(map(int, shape))
+    if len(set(ends)) > 1:
+        raise InputError(
+            f"{place} is given the range {ends[0]}..{ends[-1]}, and a model is compiled for one "
+            "size of each axis; give that size."
+        )
+    return int(ends[0])  # type: ignore[arg-type]
 
 
-def _spell(axes: Sequence[int | str]) -> str:
-    return "x".join(str(axis) if not isinstance(axis, str) else f"<{axis}>" for axis in axes)
+def _checked(shape: Sequence[Size], axes: Axes | None, place: str) -> list[int]:
+    if not isinstance(shape, Sequence):
+        raise InputError(f"{place} is given the shape {shape!r}; use whole numbers of 0 or more.")
+    sizes = [_size(size, place) for size in shape]
+    if axes is not None and (
+        len(axes) != len(sizes)
+        or any(isinstance(axis, int) and axis != n for axis, n in zip(axes, sizes, strict=True))
+    ):
+        raise InputError(
+            f"{place} is {_spell(axes)}, but --shape gives {_spell(sizes)}; keep its fixed axes."
+        )
+    return sizes
+
+
+def _refuse_open_axes(inputs: Mapping[str, Axes | None], path: str | os.PathLike[str]) -> None:
+    flags: dict[str, None] = {}
+    first = None
+    for name, axes in inputs.items():
+        if axes is None or None in axes:
+            flags[f"--shape {shlex.quote(name)}={_spell(axes or ['SHAPE'])}"] = None
+        else:
+            flags |= {f"--axis {shlex.quote(x)}=N": None for x in axes if isinstance(x, str)}
+        first = name if flags and first is None else first
+    if first is not None:
+        raise InputError(
+            f"{path}: input {first!r} has dynamic axes ({_spell(inputs[first] or ['SHAPE'])}); add "
+            f"{' '.join(flags)} with your sizes, or pass axes= or shapes= in Python."
+        )
+
+
+def _spell(axes: Sequence[int | str | None]) -> str:
+    return "x".join(str(axis) if isinstance(axis, int) else f"<{axis or 'N'}>" for axis in axes)

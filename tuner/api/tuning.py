@@ -12,7 +12,7 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from tuner.errors import InputError
@@ -47,19 +47,26 @@ def tune(
     exact: bool = False,
     scheduler: Any = None,
     cpu: str | None = None,
+    *,
+    shapes: Mapping[str, Sequence[Any]] | None = None,
+    axes: Mapping[str, Any] | None = None,
+    samples: Any = None,
 ) -> Result:
     """Search for fast schedules, and keep every trial in `db`.
 
     `work` is a PrimFunc, an IRModule or a Task, a list of them, or what `load_tasks` takes. The
     run stops after `time_s` or `trials` new trials, whichever comes first; with neither, after
     60 s. `exact` allows only reorderings of the arithmetic. `scheduler` is the address or the
-    `Client` of a Dask cluster, and `cpu` picks one kind of its workers.
+    `Client` of a Dask cluster, and `cpu` picks one kind of its workers. `shapes`, `axes` and
+    `samples` describe the inputs of an ONNX file, as for `load_tasks`.
     """
     source = os.fspath(work) if isinstance(work, str | os.PathLike) else "Python"
     settings = Settings(
         time_s=time_s, trials=trials, seed=seed, strategy=strategy, exact=exact, source=source
     )
-    result = run(lambda: tasks_of(work), settings, db, threads, scheduler, cpu)
+    inputs = {"shapes": shapes or None, "axes": axes or None, "samples": samples}
+    given = {name: value for name, value in inputs.items() if value is not None}
+    result = run(lambda: tasks_of(work, **given), settings, db, threads, scheduler, cpu)
     if result.ended_by == "interrupt":
         raise KeyboardInterrupt
     return result
@@ -116,16 +123,21 @@ def run(
     return result
 
 
-def tasks_of(work: Any) -> list[Task]:
+def tasks_of(work: Any, **inputs: Any) -> list[Task]:
     import tvm
 
     from tasks.sources import load_tasks
     from tasks.task import Task, as_task
 
     if isinstance(work, str | os.PathLike):
-        return load_tasks(work)
+        return load_tasks(work, **inputs)
     if isinstance(work, list | tuple):
-        return [task for part in work for task in tasks_of(part)]
+        return [task for part in work for task in tasks_of(part, **inputs)]
+    if inputs:
+        raise InputError(
+            f"{next(iter(inputs))} is for an ONNX file, and the work is a {type(work).__name__}; "
+            "leave it out."
+        )
     if not isinstance(work, tvm.IRModule):
         return [as_task(work)]
     functions = {str(name.name_hint): func for name, func in work.functions_items()}

@@ -1,17 +1,41 @@
-"""``tune compile``: build an ONNX model into one shared library."""
+"""``tune compile``, and its part in ``tune SOURCE -o``: an ONNX model becomes a shared library."""
 
 from __future__ import annotations
 
 import os
+import tempfile
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 from click.core import ParameterSource
 
-from database import Store
 from tuner.cli.db_options import db_option
 from tuner.cli.output import HEADER, LIBRARY, cannot_write, check_output
-from tuner.cli.source import Shapes, shape_option
+from tuner.cli.source import Axes, Shapes, input_options, together
+from tuner.errors import printable
+
+if TYPE_CHECKING:
+    from tuner.model.compiler import Compiled
+
+# Adds the parameters ``targets`` and ``fallback``.
+library_options = together(
+    click.option(
+        "--target",
+        "targets",
+        multiple=True,
+        metavar="NAME",
+        help="A CPU to run on: native (the default), x86-64-v3, x86-64-v4, aarch64 or an LLVM CPU "
+        "name. Repeat it for more.",
+    ),
+    click.option(
+        "--no-fallback",
+        "fallback",
+        flag_value=False,
+        default=True,
+        help="Refuse the nodes that do not compile, in place of running them in ONNX Runtime.",
+    ),
+)
 
 
 @click.command()
@@ -23,54 +47,89 @@ from tuner.cli.source import Shapes, shape_option
     help="The library to write.  [default: the model's name with .so, in this folder]",
 )
 @db_option
-@shape_option
+@input_options
 @click.option("--threads", type=click.IntRange(min=1), metavar="N", help="As it was tuned with.")
 @click.option("--machine", metavar="KEY", help="Use the records of another machine.")
-@click.option(
-    "--target",
-    "targets",
-    multiple=True,
-    default=["native"],
-    show_default=True,
-    metavar="NAME",
-    help="A CPU to run on: x86-64-v3, x86-64-v4, aarch64 or an LLVM CPU name. Repeat it for more.",
-)
+@library_options
 @click.option("--exact", is_flag=True, help="Only schedules that keep the arithmetic.")
 @click.option("--profile", is_flag=True, help="Also run the model, and print each layer's time.")
 def compile(
     model: Path,
     output: Path | None,
     location: str,
+    axes: Axes | None,
     shapes: Shapes | None,
+    samples: str | None,
     threads: int | None,
     machine: str | None,
     targets: tuple[str, ...],
+    fallback: bool,
     exact: bool,
     profile: bool,
 ) -> None:
-    """Build the ONNX file MODEL from its tuned kernels.
+    """Build the ONNX file MODEL from its tuned kernels, and check it against ONNX Runtime.
 
     The library holds the weights and its own runtime. tuner.load runs it without MODEL, the
     database or TVM, and so does a C program, by the header that is written beside it.
     """
-    output = Path(os.path.expanduser(output or f"{model.stem}.so"))
-    check_output(output, LIBRARY, location, inputs=[model])
-    header = output.with_name(f"{output.name.removesuffix('.so')}.h")
-    check_output(header, HEADER, location, inputs=[model])
+    output = checked_output(output or Path(f"{model.stem}.so"), location, model)
+    # These import TVM, which --help must not wait for.
+    from database import Store
+    from tasks.graph.onnx_source import read_onnx
+    from tuner.model.compiler import Compiler
+
     # With the default database missing, the model is built untuned, with a warning.
     if click.get_current_context().get_parameter_source("location") is not ParameterSource.DEFAULT:
         Store(location).close()
-    from tuner.model.compiler import compile_model  # imports TVM, which --help must not wait for
+    compiler = Compiler(location, threads, machine, exact, targets or ["native"])
+    source = read_onnx(model, shapes, axes=axes, samples=samples, fallback=fallback)
+    compiled = compiler.compile_onnx(source)
+    summary = write_library(compiled, output)
+    if profile:
+        click.echo(f"{compiled.model.profile(compiled.checked_on)}\n")
+    for line in summary:
+        click.echo(printable(line))
+
+
+def checked_output(output: Path, db: str, model: Path) -> Path:
+    """Refuses at once a library or a header that could not be written at the end."""
+    output = Path(os.path.expanduser(output))
+    check_output(output, LIBRARY, db, inputs=[model])
+    check_output(_header_of(output), HEADER, db, inputs=[model])
+    try:
+        tempfile.TemporaryFile(dir=output.parent).close()
+    except OSError as error:
+        raise cannot_write(output, error) from None
+    return output
+
+
+def write_library(compiled: Compiled, output: Path) -> list[str]:
+    """Gives the lines that say what was built."""
     from tuner.model.linking import c_header
 
-    compiled = compile_model(model, location, shapes, threads, machine, exact, targets=targets)
-    compiled.export(output)
+    compiled.model.export(output)
+    header = _header_of(output)
     try:
         header.write_text(c_header(output))
     except OSError as error:
         raise cannot_write(header, error) from None
-    if profile:
-        click.echo(f"{compiled.profile()}\n")
-    size_mb = output.stat().st_size / 1e6
-    click.echo(f"Wrote {output} ({size_mb:.1f} MB) and {header}.")
-    click.echo(f"Run it with tuner.load({str(output)!r}).")
+    source, lines = compiled.source, []
+    if nodes := source.cut.fallback_nodes:
+        pieces = sum(piece.graph is None for piece in source.cut.pieces)
+        lines += [
+            f"ONNX Runtime runs {len(nodes)} of {len(source.cut.whole.nodes)} nodes, in "
+            f"{pieces} piece{'s' * (pieces > 1)}, because of {source.reasons()}.",
+            "So the library needs Python and onnxruntime.",
+        ]
+    if compiled.checked_on is not None:
+        inputs = "drawn inputs" if source.samples is None else "your samples"
+        lines.append(f"Checked against ONNX Runtime, on {inputs}.")
+    return [
+        *lines,
+        f"Wrote {output} ({output.stat().st_size / 1e6:.1f} MB) and {header}.",
+        f"Run it with tuner.load({str(output)!r}).",
+    ]
+
+
+def _header_of(output: Path) -> Path:
+    return output.with_name(f"{output.name.removesuffix('.so')}.h")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import shlex
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -15,13 +15,14 @@ from rich.progress_bar import ProgressBar
 from rich.text import Text
 
 from database.location import parse
-from tuner.cli.source import Shapes
+from tuner.cli.source import input_flags
 from tuner.errors import printable
 from tuner.report.words import duration
 from tuner.runtime.table import format_table
 from tuner.search.result import Result, TaskResult
 
 if TYPE_CHECKING:
+    from tuner.model.comparison import Comparison
     from tuner.search.loop import Loop
 
 log = logging.getLogger("tuner")
@@ -97,14 +98,7 @@ def _speed(flops_per_s: float, peak_flops_per_s: float | None) -> tuple[str, str
     return f"{flops_per_s / 1e9:.1f} GFLOPS", share
 
 
-def summary(
-    result: Result,
-    source: str,
-    source_options: Mapping[str, Any],
-    db: str,
-    lookup_options: Mapping[str, Any],
-    to_stderr: bool,
-) -> None:
+def summary(result: Result, to_stderr: bool) -> None:
     click.echo(_table(result.tasks, result.peak_flops_per_s), err=to_stderr)
     missing = sum(task.latency_s is None for task in result.tasks)
     total = f"No total: {missing} of {len(result.tasks)} tasks have no kernel."
@@ -117,10 +111,38 @@ def summary(
     phases = ", ".join(f"{name} {seconds:.1f} s" for name, seconds in result.phases_s.items())
     lines = ["", total, f"{result.trials} trials in {result.wall_s:.1f} s: {phases}."]
     lines += filter(None, [_ENDINGS.get(result.ended_by)])
-    if missing < len(result.tasks):
-        lines += _usage(result, source, source_options, db, lookup_options)
+    show(lines, to_stderr)
+
+
+def comparison(figures: Comparison | None, threads: int, to_stderr: bool) -> None:
+    if figures is None:
+        show(["It is not timed beside ONNX Runtime, as one of them cannot run it here."], to_stderr)
+        return
+    ours_s, theirs_s = figures.latency_s, figures.onnxruntime_latency_s
+    lines = [
+        "",
+        f"Latency: {duration(ours_s)}, beside ONNX Runtime's {duration(theirs_s)} "
+        f"({theirs_s / ours_s:.2f}x its speed), in turns on {threads} thread{'s' * (threads > 1)}.",
+        f"Difference from ONNX Runtime's outputs: {figures.difference:.1e} (relative L2).",
+    ]
+    show(lines, to_stderr)
+
+
+def show(lines: Iterable[str], to_stderr: bool) -> None:
     for line in lines:
         click.echo(printable(line), err=to_stderr)
+
+
+def usage(
+    result: Result,
+    source: str,
+    source_options: Mapping[str, Any],
+    db: str,
+    lookup_options: Mapping[str, Any],
+    to_stderr: bool,
+) -> None:
+    if any(task.latency_s is not None for task in result.tasks):
+        show(_usage(result, source, source_options, db, lookup_options), to_stderr)
 
 
 def _usage(
@@ -135,7 +157,8 @@ def _usage(
     # Only a model's layers are timed with a cold cache, unless a Python file asks for that.
     is_cold = all(task.task.cache == "cold" for task in result.tasks)
     if is_cold and not source.lower().endswith(".py"):
-        command = _compile_command(source, source_options["shapes"], label, **lookup_options)
+        flags = input_flags(*map(source_options.get, ("axes", "shapes", "samples")))
+        command = _compile_command(source, flags, label, **lookup_options)
         lines = ["Build the model into one library:", f"  {command}"]
     else:
         name = next(task.name for task in result.tasks if task.latency_s is not None)
@@ -151,11 +174,9 @@ def _usage(
 
 
 def _compile_command(
-    source: str, shapes: Shapes | None, db: str, threads: int | None, exact: bool
+    source: str, flags: Sequence[str], db: str, threads: int | None, exact: bool
 ) -> str:
-    words = ["tune", "compile", source, "--db", db]
-    for name, shape in (shapes or {}).items():
-        words += ["--shape", f"{name}={'x'.join(map(str, shape))}"]
+    words = ["tune", "compile", source, "--db", db, *flags]
     if threads:
         words += ["--threads", str(threads)]
     if exact:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from tuner.cli.source import Shapes, load_source, source_options
+from tuner.cli.source import Axes, Shapes, source_options
 from tuner.runtime.table import format_table
 
 if TYPE_CHECKING:
@@ -24,7 +24,9 @@ def layers(
     batch: int | None,
     dtype: str | None,
     layout: str | None,
+    axes: Axes | None,
     shapes: Shapes | None,
+    samples: str | None,
     as_json: bool,
     as_csv: bool,
 ) -> None:
@@ -35,15 +37,17 @@ def layers(
     """
     if as_json and as_csv:
         raise click.UsageError("--json and --csv are two formats for one output; choose one.")
-    if as_csv:
-        from tasks.lists.native import write
-        from tasks.sources import load_layers
+    # These import TVM, which --help must not wait for.
+    from tasks.lists.native import write
+    from tasks.sources import load_layers, load_tasks, refuse_model_options
 
+    if as_csv:
         # As bytes: the reader takes UTF-8, whatever the locale of this terminal.
         text = write(load_layers(source, batch, dtype, layout, shapes, only=only))
+        refuse_model_options(source, axis=axes, samples=samples)
         click.echo(text.encode(), nl=False)
         return
-    tasks = load_source(source, only, batch, dtype, layout, shapes)
+    tasks = load_tasks(source, batch, dtype, layout, shapes, only=only, axes=axes, samples=samples)
     if as_json:
         click.echo(json.dumps(_document(tasks), indent=2))
     else:

@@ -2,25 +2,31 @@
 
 from __future__ import annotations
 
+import dataclasses
 import json
 import math
 import os
 import re
 import sys
 import time
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 import psutil
 
 from tuner.cli import FAILED, INTERRUPTED
-from tuner.cli.source import Shapes, load_source, source_options
+from tuner.cli.compile import checked_output, library_options, write_library
+from tuner.cli.source import Axes, Shapes, source_options
+from tuner.errors import InputError
 from tuner.measure.workers import QUICK_START
-from tuner.search.result import Result
+from tuner.search.result import PHASES, Result
 from tuner.search.settings import STRATEGIES, Settings
 
 if TYPE_CHECKING:
+    from tasks.graph.onnx_source import OnnxSource
     from tasks.task import Task
+    from tuner.model.compiler import Compiler
 
 _UNITS_S = {"": 1, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
 
@@ -72,6 +78,13 @@ def _seconds(_: click.Context, __: click.Parameter, text: str | None) -> float |
 )
 @click.option("--scheduler", metavar="ADDRESS", help="Run the trials on this Dask cluster.")
 @click.option("--cpu", metavar="KIND", help="On a cluster of mixed CPUs, the kind to tune for.")
+@click.option(
+    "-o",
+    "--output",
+    type=click.Path(path_type=Path, dir_okay=False),
+    help="Then compile the ONNX file into this library, and time it beside ONNX Runtime.",
+)
+@library_options
 @click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 def run(
     source: str,
@@ -79,7 +92,9 @@ def run(
     batch: int | None,
     dtype: str | None,
     layout: str | None,
+    axes: Axes | None,
     shapes: Shapes | None,
+    samples: str | None,
     time_s: float | None,
     trials: int | None,
     db: str,
@@ -89,9 +104,15 @@ def run(
     exact: bool,
     scheduler: str | None,
     cpu: str | None,
+    output: Path | None,
+    targets: tuple[str, ...],
+    fallback: bool,
     as_json: bool,
 ) -> None:
-    """Tune a built-in model, a layer list, a .py file or an ONNX file."""
+    """Tune a built-in model, a layer list, a .py file or an ONNX file.
+
+    With -o, an ONNX file is then compiled and checked, as by `tune compile`.
+    """
     settings = Settings(
         time_s=time_s,
         trials=trials,
@@ -101,35 +122,81 @@ def run(
         source=source,
         started_s=_process_started_s(),
     )
+    if targets and output is None:
+        raise click.UsageError("--target names the CPUs of a library; add -o model.so.")
+    output = output and checked_output(output, db, Path(source))
     os.environ.update(QUICK_START | dict(os.environ))
     from tuner.api import tuning
     from tuner.cli import display
 
+    options: dict[str, Any] = {"batch": batch, "dtype": dtype, "layout": layout}
+    options |= {"shapes": shapes, "axes": axes, "samples": samples}
+    model: OnnxSource | None = None
+    compiler: Compiler | None = None
+
     def load() -> list[Task]:
-        tasks = load_source(source, only, batch, dtype, layout, shapes)
+        nonlocal model, compiler
+        from tasks import sources  # imports TVM, while the workers start
+
+        if output is None and fallback:
+            tasks = sources.load_tasks(source, only=only, **options)
+        else:
+            if output is not None:
+                from tuner.model.compiler import Compiler
+
+                compiler = Compiler(db, threads, None, exact, targets or ["native"])
+            model = sources.load_onnx(source, fallback=fallback, **options)
+            tasks = sources.only_matching(model.tasks(), only)
         # XGBoost would import scikit-learn, which takes ten times as long as it does itself.
         sys.modules.setdefault("sklearn", None)  # type: ignore[arg-type]
         return tasks
 
-    with display.progress() as on_change:
-        result = tuning.run(
-            load,
-            settings,
-            db,
-            threads,
-            scheduler,
-            cpu,
-            on_change,
-        )
+    try:
+        with display.progress() as on_change:
+            result = tuning.run(load, settings, db, threads, scheduler, cpu, on_change)
+    except InputError:  # a model with nothing to tune is still compiled
+        if not (compiler and model) or model.has_kernels:
+            raise
+        wall_s = time.monotonic() - settings.started_s
+        result = Result([], wall_s, "exhausted", None, dict.fromkeys(PHASES, 0.0))
+    else:
+        lookup = {"threads": threads, "exact": exact}
+        display.summary(result, as_json)
+        if output is None or result.ended_by == "interrupt":
+            display.usage(result, source, options, db, lookup, as_json)
+    document, is_interrupted = _document(result), result.ended_by == "interrupt"
+    if output and compiler and model and not is_interrupted:
+        document |= _compile(compiler, model, output, as_json)
     if as_json:
-        click.echo(json.dumps(_document(result), indent=2))
-    options = {"batch": batch, "dtype": dtype, "layout": layout, "shapes": shapes}
-    lookup = {"threads": threads, "exact": exact}
-    display.summary(result, source, options, db, lookup, to_stderr=as_json)
-    if result.ended_by == "interrupt":
+        click.echo(json.dumps(document, indent=2))
+    if is_interrupted:
         raise click.exceptions.Exit(INTERRUPTED)
-    if all(task.latency_s is None for task in result.tasks):
+    if "library" not in document and all(task.latency_s is None for task in result.tasks):
         raise click.exceptions.Exit(FAILED)
+
+
+def _compile(
+    compiler: Compiler, model: OnnxSource, output: Path, to_stderr: bool
+) -> dict[str, Any]:
+    """Writes the library and compares it. Gives the keys that this adds to the JSON."""
+    from tuner.cli import display
+    from tuner.model.comparison import compare
+
+    compiled, comparison = compiler.compile_onnx(model), None
+    display.show(["", *write_library(compiled, output)], to_stderr)
+    if compiled.runs_here and compiled.checked_on is not None:
+        comparison = compare(compiled.model, model.path, compiled.checked_on)
+    display.comparison(comparison, compiled.model.threads, to_stderr)
+    figures = dataclasses.asdict(comparison) if comparison else {}
+    difference = figures.get("difference", math.inf)
+    return {
+        "library": str(output),
+        "fallback_nodes": list(compiled.model.fallback_nodes),
+        "checked": compiled.checked_on is not None,
+        "model_latency_s": figures.get("latency_s"),
+        "onnxruntime_latency_s": figures.get("onnxruntime_latency_s"),
+        "difference": difference if math.isfinite(difference) else None,
+    }
 
 
 def _process_started_s() -> float:

@@ -21,7 +21,7 @@ from tasks.graph import expressions as ex
 from tasks.graph.graph import Graph
 from tasks.task import Task
 from tuner.errors import InputError
-from tuner.model.linking import Contents
+from tuner.model.linking import Contents, Objects
 from tuner.model.plan import ARENA, FIRST_PORT, Plan, Port, Region, Step, place, size_bytes
 from tuner.model.weights import Weights
 from tuner.runtime import arrays, host
@@ -39,12 +39,15 @@ class _Tensor:
 class Packer:
     """Runs the programs' packing functions on this machine, whatever CPU they pack for."""
 
-    def __init__(self, programs: Sequence[Program], weights: Weights) -> None:
+    def __init__(
+        self, programs: Sequence[Program], weights: Weights, objects: Objects | None = None
+    ) -> None:
         self.weights, self._packed = weights, dict[Hashable, list[Region]]()
         packing = [program for program in programs if program.pack is not None]
         plans = [Plan.of_one(p.pack, range(-len(p.packed), 0), "packing", True) for p in packing]
         if plans:
-            library = Contents(targets={detect(host.tuning_threads(None)): plans}).load()
+            targets = {detect(host.tuning_threads(None)): plans}
+            library = Contents(targets=targets, objects=objects or Objects()).load()
             self._functions = {program: library.function(i) for i, program in enumerate(packing)}
 
     def pack(self, program: Program, constants: Sequence[relax.Expr]) -> list[np.ndarray]:

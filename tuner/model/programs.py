@@ -27,6 +27,7 @@ def choose_programs(
     threads: int | None,
     machine: str | None,
     exact: bool,
+    warns: bool = True,
 ) -> dict[str, Program]:
     """By task key, the best record's program; where there is none, the search's first pick."""
     distinct, found = merge(tasks), {}
@@ -42,7 +43,8 @@ def choose_programs(
             label = store.label if store else f"{db}, which does not exist"
             if store:
                 found = programs.stored(store, {task: key_of(store, task) for task in distinct})
-        if untuned := [task for task in distinct if task.key not in found]:
+        untuned = [task for task in distinct if task.key not in found]
+        if untuned and warns:
             place = "this machine" if is_native else f"the target {cpu.name}"
             log.warning(
                 f"{len(untuned)} of {len(distinct)} kernels have no record for {place} in "

@@ -24,6 +24,7 @@ from tuner.runtime import arrays, host
 from tuner.runtime.kernel import Constants, Kernel, KernelCode, Signature
 from tuner.runtime.library import NOT_READ, DirectCall
 from tuner.runtime.model import Model
+from tuner.runtime.pieces import NativePiece
 
 
 def load(file: BinaryIO, label: str, threads: int | None) -> Kernel | Model:
@@ -48,7 +49,9 @@ def load(file: BinaryIO, label: str, threads: int | None) -> Kernel | Model:
             for step, (name, task, flops) in enumerate(manifest["layers"])
         ]
         manifest |= {"layers": layers, "steps": len(layers)}
-        return Model(manifest, _Network(module["run"], manifest, stored[0]), threads)
+        network = _Network(module["run"], manifest, stored[0])
+        run = NativePiece(network, len(manifest["inputs"]), manifest["outputs"])
+        return Model(manifest, run, threads)
     signature = Signature.from_dict(manifest["signature"])
     host.size_tvm_pool(host.serving_threads(threads, signature.threads))
     written = [i for i, p in enumerate(signature.arguments) if signature.parameters[p].is_output]

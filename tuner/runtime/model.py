@@ -3,22 +3,31 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from tuner.errors import InputError
 from tuner.runtime import arrays
-from tuner.runtime.library import NOT_READ, Function, Library
+from tuner.runtime.library import Library
+from tuner.runtime.pieces import NativePiece, Pieces
 from tuner.runtime.profile import LayerTime, Profile
 
 Export = Callable[[str | os.PathLike[str]], None]
+# From the inputs to the outputs. The array, if there is one, gets the seconds of each step.
+Run = Callable[[Sequence[np.ndarray], np.ndarray | None], list[Any]]
 
 
 class TensorSpec(NamedTuple):
-    shape: tuple[int, ...]
+    """An output's extent, or its whole shape, is None if it is known only after a call."""
+
+    shape: Any
     dtype: str
+
+    @classmethod
+    def of(cls, port: Mapping[str, Any]) -> TensorSpec:
+        return cls(None if port["shape"] is None else tuple(port["shape"]), port["dtype"])
 
     def __str__(self) -> str:
         return f"{self.dtype} {self.shape}"
@@ -34,27 +43,29 @@ class Model:
     def __init__(
         self,
         manifest: Mapping[str, Any],
-        function: Function | str,
+        run: Run | str,
         threads: int,
         export: Export | None = None,
     ) -> None:
-        """In place of a `function`, a model that cannot run here has the reason."""
+        """In place of `run`, a model that cannot run here has the reason."""
         self._manifest, self.threads, self._export = manifest, threads, export
         self._inputs, self._outputs = (
-            [(port["name"], TensorSpec(tuple(port["shape"]), port["dtype"])) for port in ports]
+            [(port["name"], TensorSpec.of(port)) for port in ports]
             for ports in (manifest["inputs"], manifest["outputs"])
         )
         self._input_types = {n: (s.shape, arrays.numpy_dtype(s.dtype)) for n, s in self._inputs}
-        self._output_types = [(s.shape, arrays.numpy_dtype(s.dtype)) for _, s in self._outputs]
-        self._code: Any = function
-        if not isinstance(function, str):
-            self._code = function, function.direct([None] * len(self._inputs + self._outputs))
+        self._run = run
 
     @classmethod
     def from_library(
         cls, library: Library, manifest: Mapping[str, Any], export: Export | None = None
     ) -> Model:
-        return cls(manifest, library.function(0), library.threads, export)
+        run: Run
+        if "pieces" in manifest:
+            run = Pieces(library, manifest)
+        else:
+            run = NativePiece(library.function(0), len(manifest["inputs"]), manifest["outputs"])
+        return cls(manifest, run, library.threads, export)
 
     def __repr__(self) -> str:
         layers = len(self._manifest["layers"])
@@ -68,27 +79,25 @@ class Model:
     def outputs(self) -> dict[str, TensorSpec]:
         return dict(self._outputs)
 
+    @property
+    def fallback_nodes(self) -> tuple[str, ...]:
+        """The names of the nodes that ONNX Runtime runs."""
+        return tuple(self._manifest.get("fallback_nodes", ()))
+
     def __call__(
         self, inputs: Mapping[str, Any] | None = None, /, **named: Any
     ) -> list[np.ndarray]:
-        function, direct = self._runnable()
-        given, outputs = self._checked(inputs, named), self._new_outputs()
-        if (status := direct((*given, *outputs))) == NOT_READ:
-            function([*given, *outputs])
-        elif status:
-            function.raise_for(status)
-        return outputs
+        return self._runnable()(self._checked(inputs, named), None)
 
     def profile(self, inputs: Mapping[str, Any] | None = None, repeats: int = 20) -> Profile:
         """Each layer's median time over `repeats` calls, by default on random inputs."""
         if repeats < 1:
             raise InputError(f"repeats is {repeats!r}; use a whole number of 1 or more.")
-        function, _ = self._runnable()
+        run = self._runnable()
         given = self._checked(self._random_inputs() if inputs is None else inputs, {})
-        tensors = [*given, *self._new_outputs()]
         calls_s = np.empty((1 + repeats, self._manifest["steps"]))
         for step_seconds in calls_s:
-            function(tensors, step_seconds)
+            run(given, step_seconds)
         steps_s = np.median(calls_s[1:], axis=0).tolist()  # the first call warms up
         return Profile(
             tuple(
@@ -105,7 +114,7 @@ class Model:
 
     def close(self) -> None:
         """Unload the library, and end its threads, once the calls under way have returned."""
-        self._code, self._export = "the model is closed; load or compile it again.", None
+        self._run, self._export = "the model is closed; load or compile it again.", None
 
     def __enter__(self) -> Self:
         return self
@@ -113,13 +122,10 @@ class Model:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _runnable(self) -> tuple[Function, Callable[[tuple[Any, ...]], int]]:
-        if isinstance(code := self._code, str):
-            raise InputError(code)
-        return code
-
-    def _new_outputs(self) -> list[np.ndarray]:
-        return [arrays.empty(shape, dtype) for shape, dtype in self._output_types]
+    def _runnable(self) -> Run:
+        if isinstance(run := self._run, str):
+            raise InputError(run)
+        return run
 
     def _checked(self, inputs: Any, named: Mapping[str, Any]) -> list[np.ndarray]:
         if inputs is not None and not isinstance(inputs, Mapping):
@@ -140,11 +146,13 @@ class Model:
                 "pass a NumPy or DLPack array on the CPU."
             ) from None
         if (array.shape, array.dtype) != self._input_types[name]:
+            if array.dtype.kind == "U" and (array.shape, object) == self._input_types[name]:
+                return array.astype(object, order="C")
             raise InputError(
                 f"input {name!r} is {array.dtype} {array.shape}; "
                 f"the model expects {self.inputs[name]}."
             )
-        return arrays.dense(array)
+        return np.asarray(array, order="C") if array.dtype.hasobject else arrays.dense(array)
 
     def _signature(self) -> str:
         return ", ".join(f"{name}: {spec}" for name, spec in self._inputs) or "no inputs"
@@ -155,6 +163,8 @@ class Model:
             shape, dtype = self._input_types[port["name"]]
             if port["index_extent"] is not None:
                 values: Any = rng.integers(port["index_extent"], size=shape)
+            elif dtype.hasobject:
+                values = np.full(shape, "a")
             else:  # ones suit masks, lengths and divisors
                 values = rng.uniform(-1, 1, shape) if "float" in dtype.name else np.ones(shape)
             drawn[port["name"]] = np.asarray(values, dtype)

@@ -11,9 +11,9 @@ from tests.tasks.graph import networks
 from tuner.errors import InputError
 
 
-def refusal(path, shapes=None):
+def refusal(path, shapes=None, **options):
     with pytest.raises(InputError) as caught:
-        onnx_tasks(path, shapes)
+        onnx_tasks(path, shapes, **options)
     assert "\n" not in str(caught.value)
     assert str(path) in str(caught.value)
     return str(caught.value)
@@ -36,21 +36,50 @@ def refusal(path, shapes=None):
 )
 def test_a_bad_node_is_named(tmp_path, capfd, body, words):
     text = f"n (float[4,4] x, float[3] w) => (float[?] y) {{{body}}}"
-    assert words in refusal(networks.save(tmp_path, text))
+    assert words in refusal(networks.save(tmp_path, text), fallback=False)
+    assert capfd.readouterr() == ("", "")
+
+
+def test_without_fallback_one_refusal_lists_every_unsupported_operator(tmp_path):
+    text = """n (float[4,4] x) => (y) {
+        a = Det(x) b = Det(x) at = NonZero(x) u = Unique(at) f = Cast <to = 1> (u) y = Sum(a, b, f)
+    }"""
+    message = refusal(networks.save(tmp_path, text), fallback=False)
+    for words in ("'a' and 1 more (Det)", "'at' (NonZero)", "'u' (Unique)", "--no-fallback"):
+        assert words in message
+    assert "Cast" not in message
+
+
+def test_a_node_that_nothing_runs_is_named(tmp_path, capfd):
+    text = "n (float[4,4] x) => (y) { a = acme.Blur(x) y = Relu(a) }"
+    message = refusal(networks.save(tmp_path, text))
+    assert "'a' (acme.Blur): the operator is not supported, and ONNX Runtime cannot" in message
     assert capfd.readouterr() == ("", "")
 
 
 @pytest.mark.parametrize(
-    ("shapes", "words"),
+    ("options", "words"),
     [
-        (None, "dynamic axes ('batch', 'length'); add --shape ids=<batch>x<length>"),
-        ({"tokens": (1, 4)}, "'tokens', which is no input; use ids"),
-        ({"ids": (4,)}, "is <batch>x<length>, but --shape gives 4"),
-        ({"ids": (1, -1)}, "whole numbers of 0 or more"),
+        ({}, "dynamic axes (<batch>x<length>); add --axis batch=N --axis length=N with"),
+        ({"axes": {"batch": 1}}, "dynamic axes (1x<length>); add --axis length=N with"),
+        ({"axes": {"seq": 1}}, "'seq', which is no named axis of an input; use batch, length"),
+        ({"axes": {"batch": (1, 8), "length": 4}}, "'batch' is given the range 1..8"),
+        ({"axes": {"batch": 1.5}}, "whole numbers of 0 or more"),
+        ({"axes": [1, 4]}, "a mapping by name"),
+        ({"axes": {"batch": 2}, "shapes": {"ids": (1, 4)}}, "is 2x<length>, but --shape gives 1x4"),
+        ({"shapes": {"tokens": (1, 4)}}, "'tokens', which is no input; use ids"),
+        ({"shapes": {"ids": (4,)}}, "is <batch>x<length>, but --shape gives 4"),
+        ({"shapes": {"ids": (1, -1)}}, "whole numbers of 0 or more"),
+        ({"shapes": {"ids": (1, (1, 4, 9))}}, "the range 1..9"),
     ],
 )
-def test_a_bad_shape_is_named(tmp_path, shapes, words):
-    assert words in refusal(networks.save(tmp_path, networks.ENCODER), shapes)
+def test_a_bad_size_is_named(tmp_path, options, words):
+    assert words in refusal(networks.save(tmp_path, networks.ENCODER), **options)
+
+
+def test_an_axis_with_no_name_needs_a_shape(tmp_path):
+    path = networks.save(tmp_path, "n (float[?,3] x, float[n] z) => (y) {y = Add(x, z)}")
+    assert "add --shape x=<N>x3 --axis n=N with" in refusal(path)
 
 
 def test_an_image_smaller_than_its_window(tmp_path, capfd):
@@ -100,7 +129,7 @@ def test_the_missing_extra_is_named(tmp_path, monkeypatch):
 @pytest.mark.parametrize("command", ["run", "compile"])
 def test_the_commands_print_one_line_and_exit_with_status_2(tmp_path, command):
     path = networks.save(tmp_path, "n (float[4,4] x) => (float y) {y = Det(x)}")
-    arguments = [sys.executable, "-m", "tuner", command, path.name]
+    arguments = [sys.executable, "-m", "tuner", command, path.name, "--no-fallback"]
     done = subprocess.run(arguments, cwd=tmp_path, capture_output=True, text=True)
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)
     assert done.stderr.startswith("error: model.onnx, node 'y' (Det): the operator")

@@ -1,0 +1,136 @@
+"""A model's pieces, put together as the contents of one library."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from tvm import relax
+
+from space.cpu import Cpu
+from space.program import Program
+from tasks.graph.graph import Graph
+from tasks.task import Task, merge
+from tuner.model.linking import Contents, Objects
+from tuner.model.network import Network, Packer
+from tuner.model.plan import Plan
+from tuner.model.weights import Weights
+
+if TYPE_CHECKING:
+    from tasks.graph.onnx_parts import Part
+    from tasks.graph.pieces import Cut
+
+ProgramsByCpu = Mapping[Cpu, Mapping[str, Program]]  # and then by task key
+Port = dict[str, Any]
+
+
+def graph_contents(
+    graph: Graph,
+    output_names: Sequence[str],
+    tasks: Mapping[relax.Var, Task],
+    programs: ProgramsByCpu,
+    objects: Objects,
+) -> Contents:
+    """A model that is one plan."""
+    assembly = _Assembly(tasks.values(), programs, objects)
+    return assembly.contents(*assembly.add_native(graph, output_names, tasks))
+
+
+def cut_contents(cut: Cut, programs: ProgramsByCpu, objects: Objects) -> Contents:
+    """The library has a plan for each native piece, in their order."""
+    from tasks.graph.onnx_parts import described
+
+    first = cut.pieces[0]
+    if first.part is cut.whole and first.graph is not None:
+        return graph_contents(first.graph, cut.whole.outputs, first.tasks, programs, objects)
+    assembly = _Assembly((t for p in cut.pieces for t in p.tasks.values()), programs, objects)
+    inputs = {name: _port(name, *described(ty)) for name, ty in cut.whole.inputs.items()}
+    for piece in cut.pieces:
+        if piece.graph is None:
+            outputs = [_port(name, *described(cut.types[name])) for name in piece.part.outputs]
+            assembly.add_fallback(piece.part, outputs, cut.fallback_nodes)
+        else:
+            assembly.add_native(piece.graph, piece.part.outputs, piece.tasks)
+    extents = index_extents(piece.graph for piece in cut.pieces if piece.graph is not None)
+    contents = assembly.contents(
+        [port | {"index_extent": extents.get(name)} for name, port in inputs.items()],
+        [_port(name, *described(cut.types[name])) for name in cut.whole.outputs],
+        pieces=assembly.pieces,
+        fallback_nodes=list(cut.fallback_nodes),
+    )
+    contents.refusal = "the model has an input that only Python can give; use tuner.load."
+    if cut.fallback_nodes:
+        contents.refusal = (
+            "ONNX Runtime runs some nodes of this model, so only Python can call it; use "
+            "tuner.load, or replace the nodes that `tune compile --no-fallback` lists."
+        )
+    return contents
+
+
+def index_extents(graphs: Iterable[Graph]) -> dict[str, int]:
+    """For each input that indexes a table, such as token ids, the length of the shortest one."""
+    checks = [c for graph in graphs for c in graph.index_checks if c.indices not in graph.bindings]
+    return {c.indices.name: c.extent for c in sorted(checks, key=lambda check: -check.extent)}
+
+
+class _Assembly:
+    def __init__(self, tasks: Iterable[Task], programs: ProgramsByCpu, objects: Objects) -> None:
+        self._programs, self._objects, self._weights = programs, objects, Weights()
+        self._task_names = {task.key: task.name for task in merge(tasks)}
+        self._packers = {
+            cpu: Packer([each[key] for key in self._task_names], self._weights, objects)
+            for cpu, each in programs.items()
+        }
+        self._plans: dict[Cpu, list[Plan]] = {cpu: [] for cpu in programs}
+        self._layers: list[dict[str, Any]] = []
+        self._steps = 0
+        self.pieces: list[dict[str, Any]] = []
+
+    def add_native(
+        self, graph: Graph, output_names: Sequence[str], tasks: Mapping[relax.Var, Task]
+    ) -> tuple[list[Port], list[Port]]:
+        """Gives the piece's inputs and its outputs."""
+        for cpu, plans in self._plans.items():
+            network = Network(graph, output_names, tasks, self._programs[cpu], self._packers[cpu])
+            plans.append(network.plan)
+        # The targets differ only in their code, so the last describes them all.
+        ports = [_port(port.name, port.shape, port.dtype) for port in network.plan.ports]
+        inputs, outputs = ports[: len(graph.params)], ports[len(graph.params) :]
+        layers = [layer | {"task": self._task_names[layer["task"]]} for layer in network.layers]
+        piece = {"plan": len(plans) - 1, "inputs": [x["name"] for x in inputs], "outputs": outputs}
+        self._add(piece, layers, len(network.plan.steps))
+        extents = index_extents([graph])
+        return [port | {"index_extent": extents.get(port["name"])} for port in inputs], outputs
+
+    def add_fallback(self, part: Part, outputs: list[Port], fallback_nodes: Sequence[str]) -> None:
+        model, files = part.serialized()
+        regions = [self._weights.add(np.frombuffer(data, np.uint8)) for data in (model, *files)]
+        inside = {node.name for node in part.nodes}
+        node, *others = [name for name in fallback_nodes if name in inside] or part.outputs
+        piece = {
+            "onnx": [(region.offset_bytes, region.size_bytes) for region in regions],
+            "node": node,
+            "inputs": list(part.inputs),
+            "outputs": outputs,
+        }
+        name = f"{node} and {len(others)} more" if others else node
+        self._add(piece, [{"name": name, "task": "ONNX Runtime", "flops": 0, "step": 0}], 1)
+
+    def contents(self, inputs: list[Port], outputs: list[Port], **more: Any) -> Contents:
+        manifest = {"kind": "model", "inputs": inputs, "outputs": outputs}
+        return Contents(
+            targets=self._plans,
+            manifest=manifest | {"steps": self._steps, "layers": self._layers} | more,
+            weights=self._weights,
+            objects=self._objects,
+        )
+
+    def _add(self, piece: dict[str, Any], layers: list[dict[str, Any]], steps: int) -> None:
+        self.pieces.append(piece | {"first_step": self._steps})
+        self._layers += [layer | {"step": self._steps + layer["step"]} for layer in layers]
+        self._steps += steps
+
+
+def _port(name: str, shape: Sequence[Any] | None, dtype: str) -> Port:
+    return {"name": name, "shape": None if shape is None else list(shape), "dtype": dtype}

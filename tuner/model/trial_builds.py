@@ -1,0 +1,54 @@
+"""Builds that exist only to be checked, of part of a model or for another CPU than its own."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+
+import numpy as np
+
+from space import knobs
+from space.cpu import Cpu
+from space.program import Program
+from space.space import Space
+from tasks.graph.onnx_parts import Part
+from tasks.graph.pieces import Cut, Piece
+from tasks.task import Task
+from tuner.model.assembly import cut_contents, graph_contents
+from tuner.model.linking import Contents, Objects
+from tuner.runtime.model import Model
+
+Values = Mapping[str, np.ndarray]
+
+_MOST_UNSCHEDULED_FLOPS = 1 << 27  # plain loops do this many while a schedule would compile
+
+
+class TrialBuilder:
+    """Most kernels of such a build are the model's own, and are not compiled again."""
+
+    def __init__(self, cpu: Cpu, programs: Mapping[str, Program], objects: Objects) -> None:
+        self._cpu, self._known, self._objects = cpu, dict(programs), objects
+
+    def whole(self, cut: Cut) -> Contents:
+        tasks = (task for piece in cut.pieces for task in piece.tasks.values())
+        return cut_contents(cut, self._programs(tasks), self._objects)
+
+    def part(self, part: Part) -> Callable[[Values], Values]:
+        piece = Piece.native(part)
+        assert piece.graph is not None
+        programs = self._programs(piece.tasks.values())
+        contents = graph_contents(piece.graph, part.outputs, piece.tasks, programs, self._objects)
+        model = Model.from_library(contents.load(), contents.manifest)
+        return lambda values: dict(
+            zip(part.outputs, model({name: values[name] for name in part.inputs}), strict=True)
+        )
+
+    def _programs(self, tasks: Iterable[Task]) -> dict[Cpu, dict[str, Program]]:
+        for task in tasks:
+            if task.key not in self._known:
+                self._known[task.key] = self._untuned(task)
+        return {self._cpu: self._known}
+
+    def _untuned(self, task: Task) -> Program:
+        if task.flops <= _MOST_UNSCHEDULED_FLOPS:
+            return Program.unscheduled(task.func)
+        return Space(task.workload, self._cpu, exact=True).decide(knobs.defaults).program()

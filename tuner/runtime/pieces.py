@@ -1,0 +1,89 @@
+"""A model in several pieces, of which some are plans of its library and some fall back."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tuner.errors import InputError
+from tuner.runtime import arrays
+from tuner.runtime.fallback import Rejected, Session
+from tuner.runtime.library import NOT_READ, Function, Library
+
+
+class NativePiece:
+    """One plan. Its ports are the inputs, then the outputs."""
+
+    def __init__(self, function: Function, inputs: int, outputs: Sequence[Mapping[str, Any]]):
+        self._function, self._direct = function, function.direct([None] * (inputs + len(outputs)))
+        self._types = [(tuple(x["shape"]), arrays.numpy_dtype(x["dtype"])) for x in outputs]
+
+    def __call__(
+        self, given: Sequence[np.ndarray], step_seconds: np.ndarray | None = None
+    ) -> list[Any]:
+        outputs = [arrays.empty(shape, dtype) for shape, dtype in self._types]
+        if step_seconds is not None or (status := self._direct((*given, *outputs))) == NOT_READ:
+            self._function([*given, *outputs], step_seconds)
+        elif status:
+            self._function.raise_for(status)
+        return outputs
+
+
+class FallbackPiece:
+    """It counts as one step."""
+
+    def __init__(self, library: Library, piece: Mapping[str, Any]) -> None:
+        model, *files = (library.weights(*region) for region in piece["onnx"])
+        self._names = piece["inputs"]
+        try:
+            self._session = Session(model, files, library.threads)
+        except ImportError:
+            raise InputError(
+                f"ONNX Runtime runs some nodes of this model, such as {piece['node']!r}; "
+                "pip install onnxruntime."
+            ) from None
+        except Rejected as error:
+            raise InputError(
+                f"ONNX Runtime cannot load the piece with node {piece['node']!r} ({error.reason}); "
+                "upgrade onnxruntime, or replace the node."
+            ) from None
+
+    def __call__(self, given: Sequence[Any], step_seconds: np.ndarray | None = None) -> list[Any]:
+        started_s = time.perf_counter()
+        outputs = self._session(dict(zip(self._names, given, strict=True)))
+        if step_seconds is not None:
+            step_seconds[0] = time.perf_counter() - started_s
+        return outputs
+
+
+class Pieces:
+    """Runs them in order, and keeps each value until its last reader has run."""
+
+    def __init__(self, library: Library, manifest: Mapping[str, Any]) -> None:
+        self._inputs, self._outputs = (
+            [port["name"] for port in manifest[side]] for side in ("inputs", "outputs")
+        )
+        self._pieces, needed = [], set(self._outputs)
+        for piece in reversed(manifest["pieces"]):
+            call: NativePiece | FallbackPiece
+            if "plan" in piece:
+                function = library.function(piece["plan"])
+                call = NativePiece(function, len(piece["inputs"]), piece["outputs"])
+            else:
+                call = FallbackPiece(library, piece)
+            names = [port["name"] for port in piece["outputs"]]
+            spent = set(piece["inputs"]) - needed
+            self._pieces.insert(0, (call, piece["inputs"], names, spent, piece["first_step"]))
+            needed.update(piece["inputs"])
+
+    def __call__(self, given: Sequence[Any], step_seconds: np.ndarray | None = None) -> list[Any]:
+        values = dict(zip(self._inputs, given, strict=True))
+        for call, inputs, outputs, spent, first_step in self._pieces:
+            seconds = None if step_seconds is None else step_seconds[first_step:]
+            values.update(zip(outputs, call([values[x] for x in inputs], seconds), strict=True))
+            for name in spent:
+                del values[name]
+        return [values[name] for name in self._outputs]
