@@ -1,5 +1,6 @@
 """From tuning to a running model, with real schedules."""
 
+import json
 import subprocess
 import sys
 
@@ -65,6 +66,34 @@ def test_the_command_writes_a_library_that_runs_alone(tuned, tmp_path):
     )
     printed = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path)
     assert float(printed) == pytest.approx(model(x=np.ones((1, 8, 8, 8), "float32"))[0].sum())
+
+
+def run_tune(folder, *arguments):
+    command = [sys.executable, "-m", "tuner", "model.onnx", *arguments]
+    return subprocess.run(command, cwd=folder, capture_output=True, text=True)
+
+
+def test_one_command_tunes_compiles_and_compares(tmp_path):
+    path = networks.save(tmp_path, networks.DENSE.replace("[4,", "[rows,"))
+    np.savez(tmp_path / "sample.npz", x=np.ones((3, 16), "float32"))
+    options = "--axis", "rows=3", "--samples", "sample.npz", "--trials", "2"
+    refused = run_tune(tmp_path, *options, "-o", "absent/model.so")
+    assert (refused.returncode, (tmp_path / "tuning.db").exists()) == (2, False)
+    done = run_tune(tmp_path, *options, "-o", "model.so", "--json")
+    document = json.loads(done.stdout)
+    assert (document["trials"], document["fallback_nodes"], document["checked"]) == (2, [], True)
+    assert min(document["model_latency_s"], document["onnxruntime_latency_s"]) > 0
+    assert document["difference"] < 1e-5
+    assert "warning" not in done.stderr
+    assert done.stderr.splitlines()[-2].startswith("Latency: ")
+    networks.assert_agrees(tuner.load(tmp_path / document["library"]), path)
+
+
+def test_one_command_compiles_a_model_with_nothing_to_tune(tmp_path):
+    networks.save(tmp_path, "n (float[3,3] x) => (float y) {y = Det(x)}")
+    done = run_tune(tmp_path, "-o", "model.so")
+    assert "ONNX Runtime runs 1 of 1 nodes, in 1 piece, because of node 'y' (Det)" in done.stdout
+    assert tuner.load(tmp_path / "model.so").fallback_nodes == ("y",)
 
 
 def test_the_command_does_not_overwrite_its_input(tuned):

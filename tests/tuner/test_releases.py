@@ -9,7 +9,9 @@ import pytest
 import tuner
 from tests.fixtures.make_database import dense
 from tests.fixtures.make_release import MODELS, WEIGHTS
+from tests.fixtures.make_relowered import UPSAMPLING
 from tests.tasks.graph import networks
+from tuner.search.serving import Programs
 
 RELEASES = sorted((Path(__file__).parents[1] / "fixtures").glob("release_*"))
 X = np.arange(8 * 32, dtype="float32").reshape(8, 32) % 5
@@ -67,3 +69,28 @@ def test_a_tuned_model_compiles_with_no_warning_and_no_new_tuning(records, name,
     path, before = networks.save(tmp_path, text), db.read_bytes()
     networks.assert_agrees(tuner.compile_model(path, db, shapes, machine=machines["cold"]), path)
     assert (caplog.messages, db.read_bytes()) == ([], before)
+
+
+def test_kernels_that_are_lowered_differently_keep_their_configs(tmp_path, caplog, monkeypatch):
+    db, path = tmp_path / "tuning.db", networks.save(tmp_path, UPSAMPLING)
+    with tuner.Database(db, create=True) as records:
+        records.import_records(RELEASES[0].with_name("relowered_0_1") / "export.jsonl")
+        bests = records.best_records()
+    tasks = {task.key: task for task in tuner.load_tasks(path)}
+    assert not tasks.keys() & {best.workload for best in bests if best.flops}
+    adapt, given, adapted = Programs.adapted, {}, {}
+
+    def watched(self, configs):
+        given.update({task.flops: config.to_dict() for task, config in configs.items()})
+        adapted.update(adapt(self, configs))
+        return adapted
+
+    monkeypatch.setattr(Programs, "adapted", watched)
+    before, machine = db.read_bytes(), bests[0].machine
+    networks.assert_agrees(tuner.compile_model(path, db, machine=machine), path)
+    assert (caplog.messages, db.read_bytes()) == ([], before)
+    assert given == {best.flops: best.config for best in bests if best.flops}
+    assert adapted.keys() == {key for key, task in tasks.items() if task.flops}
+
+    tuner.compile_model(networks.save(tmp_path, networks.DENSE), db, machine=machine)
+    assert "1 of 1 kernels have no record" in caplog.text

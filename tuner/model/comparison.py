@@ -45,7 +45,7 @@ def compare(model: Model, path: str | os.PathLike[str], inputs: Sample) -> Compa
 def _turn_s(call: Callable[[], object]) -> float:
     """The median call of one turn. The first wakes the threads, and counts only if it is alone."""
     time.sleep(_PAUSE_S)
-    calls_s, ends_s = [], time.perf_counter() + _TURN_S
+    calls_s, ends_s = list[float](), time.perf_counter() + _TURN_S
     while (started_s := time.perf_counter()) < ends_s or not calls_s:
         call()
         calls_s.append(time.perf_counter() - started_s)

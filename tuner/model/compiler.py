@@ -122,7 +122,7 @@ class Compiler:
         check = Check(source)
         while True:
             tasks = [task for piece in source.cut.pieces for task in piece.tasks.values()]
-            programs = self._programs(tasks)
+            programs = self._programs(tasks, source.path)
             contents = cut_contents(source.cut, programs, self._objects)
             library = contents.load() if self._local_cpu else None
             cpu = self._local_cpu or detect(self._cpus[0].threads)
@@ -134,12 +134,13 @@ class Compiler:
         model = self._model(contents, library)
         return Compiled(model, source, check.example, runs_here=library is not None)
 
-    def _programs(self, tasks: Sequence[Task]) -> ProgramsByCpu:
+    def _programs(self, tasks: Sequence[Task], path: Location | None = None) -> ProgramsByCpu:
         """Only the first call warns. Later ones meet kernels that no tuning could have seen."""
+        is_first = not self._chosen
         for cpu in self._cpus:
             known = self._chosen.get(cpu, {})
             new = [task for task in tasks if task.key not in known]
-            self._chosen[cpu] = known | self._choose(new, cpu=cpu, warns=cpu not in self._chosen)
+            self._chosen[cpu] = known | self._choose(new, cpu=cpu, path=path, warns=is_first)
         return self._chosen
 
     def _model(self, contents: Contents, library: Library | None) -> Model:

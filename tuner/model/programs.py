@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 import os
 from collections.abc import Iterable
@@ -12,6 +13,7 @@ from database import Store
 from space.cpu import Cpu, detect
 from space.program import Program
 from tasks.task import Task, merge
+from tuner.model.carry_over import EarlierTuning
 from tuner.search import lookup
 from tuner.search.serving import Programs
 
@@ -27,9 +29,15 @@ def choose_programs(
     threads: int | None,
     machine: str | None,
     exact: bool,
+    *,
+    path: Location | None = None,
     warns: bool = True,
 ) -> dict[str, Program]:
-    """By task key, the best record's program; where there is none, the search's first pick."""
+    """By task key, the best record's program; where there is none, the search's first pick.
+
+    A kernel that an earlier release tuned under another key keeps its Config. `path` names the
+    model's file.
+    """
     distinct, found = merge(tasks), {}
     is_native = cpu == detect(cpu.threads)
 
@@ -38,11 +46,24 @@ def choose_programs(
             return lookup.locate(store, task, threads, machine)
         return task.key, lookup.machine_like(store, task, cpu) or cpu.machine_key(task.cache)
 
+    def suits(store: Store, key: str) -> bool:
+        if is_native or machine is not None:
+            return key in ([machine] if machine else cpu.machine_keys("cold"))
+        known = store.machine(key)
+        is_timed_alike = known is not None and (known.threads, known.cache) == (cpu.threads, "cold")
+        return known is not None and is_timed_alike and lookup.is_alike(known, cpu)
+
     with Programs(cpu, exact) as programs:
         with database.open_existing(db) or contextlib.nullcontext() as store:
             label = store.label if store else f"{db}, which does not exist"
             if store:
                 found = programs.stored(store, {task: key_of(store, task) for task in distinct})
+            if store and len(found) < len(distinct):
+                earlier = EarlierTuning(store, distinct, functools.partial(suits, store), exact)
+                warns = warns and not earlier.covers_the_model(found, path)
+                missing = (task for task in distinct if task.key not in found)
+                configs = {task: config for task in missing if (config := earlier.config_for(task))}
+                found |= programs.adapted(configs)
         untuned = [task for task in distinct if task.key not in found]
         if untuned and warns:
             place = "this machine" if is_native else f"the target {cpu.name}"

@@ -66,7 +66,7 @@ class Pieces:
         self._inputs, self._outputs = (
             [port["name"] for port in manifest[side]] for side in ("inputs", "outputs")
         )
-        self._pieces, needed = [], set(self._outputs)
+        self._pieces, needed = list[Any](), set(self._outputs)
         for piece in reversed(manifest["pieces"]):
             call: NativePiece | FallbackPiece
             if "plan" in piece:

@@ -10,6 +10,7 @@ import contextlib
 import copy
 import functools
 import logging
+import random
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
@@ -21,7 +22,7 @@ from database.memory import MemoryStore
 from space.analysis import expressions as ex
 from space.analysis.workload import Workload
 from space.cpu import Cpu
-from space.knobs import Config, Refused
+from space.knobs import Config, Refused, like
 from space.program import Program
 from space.space import Space
 from tasks.task import Task
@@ -33,6 +34,7 @@ from tuner.search import lookup
 from tuner.search.loop import Loop, Parts
 from tuner.search.scheduler import until_served
 from tuner.search.settings import Settings
+from tuner.search.strategies import Proposal, RandomSearch
 
 log = logging.getLogger("tuner")
 
@@ -45,6 +47,17 @@ class _Stored:
     task: Task
     record: Record
     program: Program
+
+
+class _Following(RandomSearch):
+    """A search with one proposal."""
+
+    def __init__(self, space: Space, config: Config) -> None:
+        super().__init__(space, random.Random(0))
+        self._proposals = [Proposal(space.decide(like(config)).config if config.groups else config)]
+
+    def ask(self, finishing: bool = False, hurried: bool = False) -> Proposal | None:
+        return self._proposals.pop() if self._proposals else None
 
 
 class Programs:
@@ -90,19 +103,37 @@ class Programs:
 
     def first_picks(self, tasks: Sequence[Task]) -> dict[str, Program]:
         """By task key, the first candidate that the loop finds to be right."""
+        found, failures = self._served(tasks, {})
+        for name, failure in failures.items():
+            raise RunnerError(f"{name} cannot run even unscheduled: {failure}")
+        return found
+
+    def adapted(self, configs: Mapping[Task, Config]) -> dict[str, Program]:
+        """By task key, what comes nearest to another workload's Config, if it is right."""
+        return self._served(list(configs), configs)[0]
+
+    def _served(
+        self, tasks: Sequence[Task], configs: Mapping[Task, Config]
+    ) -> tuple[dict[str, Program], dict[str, str | None]]:
+        """Runs the loop without timing. Gives the programs, and by name why the others failed."""
         if not tasks:
-            return {}
+            return {}, {}
         check_size(list(tasks))
         settings = Settings(trials=64 * len(tasks), exact=self._exact)
         parts = Parts(scheduler=until_served, times=False, cpu=self._cpu)
-        found = {}
+        found, failures = {}, {}
         with MemoryStore() as store:
-            for result in Loop(tasks, settings, store, self._pool, parts=parts).run().tasks:
+            loop = Loop(tasks, settings, store, self._pool, parts=parts)
+            for state in loop.tasks:
+                if state.task in configs:
+                    state.search = _Following(state.space, configs[state.task])
+            for result in loop.run().tasks:
                 task = result.task
-                if not (record := store.best(task.key, self._cpu.machine_key(task.cache))):
-                    raise RunnerError(f"{task.name} cannot run even unscheduled: {result.failure}")
-                found[task.key] = lookup.program_of(store, record)
-        return found
+                if record := store.best(task.key, self._cpu.machine_key(task.cache)):
+                    found[task.key] = lookup.program_of(store, record)
+                else:
+                    failures[task.name] = result.failure
+        return found, failures
 
     def _read(self, store: Store, task: Task, record: Record) -> _Stored | None:
         try:
