@@ -227,7 +227,8 @@ class ModelSearch(RandomSearch):
         adapted = [space.decide(knobs.like(config)) for config in transferred]
         self._admit(adapted)
         self._transferred.update(self._untried(adapted))
-        for _ in range(3 if is_first else 1):
+        # A similar task's winner is a good start, and the first trials should not wait for more.
+        for _ in range(3 if is_first and not adapted else 1):
             entries = list(self._pool.values())
             wanted = self._scores(entries) + self._hopes(entries) if entries else np.empty(0)
             ranked = [entries[i] for i in np.argsort(-wanted)]
