@@ -118,6 +118,7 @@ EMPTY_AND_CROPPED = {
         13, "g = Gather(x, i) y = Concat <axis = 0> (g, x, x)", ROWS | {"i": ints()}),
     "crop_and_reflect": Case(
         13, 'y = Pad <mode = "reflect"> (x, p)', ROWS, {"p": ints(0, -1, 2, 0, 1, -3)}),
+    "tiled": Case(13, "y = Tile(x, r)", {"x": normal(2, 3, 4, 5)}, {"r": ints(7, 6, 4, 2)}),
     "computed_fill": Case(
         18, "y = Pad(x, p, v, a)",
         ROWS | {"v": np.array(7, "float32")}, {"p": ints(2, -1), "a": ints(-1)}),

@@ -130,8 +130,12 @@ def _expand(node: Node) -> relax.Expr:
 
 @family.converts("Tile", since=6)
 def _tile(node: Node) -> relax.Expr:
-    x, repeats = node.input(0), node.numbers(1)
-    return op.tile(x, repeats) if repeats else x
+    """As a broadcast, whose reads are contiguous. TVM's takes a remainder for each index."""
+    x = node.input(0)
+    pairs = list(zip(node.numbers(1), ex.shape_of(x), strict=True))
+    single = ex.reshape(x, [n for _, extent in pairs for n in (1, extent)])
+    copies = op.broadcast_to(single, [n for pair in pairs for n in pair])
+    return ex.reshape(copies, [math.prod(pair) for pair in pairs])
 
 
 @family.converts("Concat", since=4)
