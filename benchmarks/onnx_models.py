@@ -1,14 +1,16 @@
-"""Whole ONNX models against ONNX Runtime and OpenVINO: batch 1, float32, NumPy in and out.
+"""Whole ONNX models against ONNX Runtime and OpenVINO: batch 1, NumPy in and out.
 
-    python -m benchmarks.onnx_models [resnet50|mobilenet_v2|all-MiniLM-L6-v2|FILE.onnx]...
+    python -m benchmarks.onnx_models [float|exports|unusual|int8|int4|MODEL]...
 
 Each model is tuned from an empty database and compiled by the `tune` command, then loaded here and
-timed in turns with the peers. The ONNX files are kept in .cache/models.
+timed in turns with the peers, on the same file. OpenVINO is held to float32 on a float file, and is
+at its defaults on a quantized one. The ONNX files are kept in .cache/models.
 """
 
 from __future__ import annotations
 
 import contextlib
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -25,20 +27,18 @@ import onnxruntime
 import psutil
 
 import tuner
-from benchmarks.onnx_graphs import CACHE, MODELS, model_file, sample_inputs
-from benchmarks.timing import median_s, verdict
-from space.cpu import detect
+from benchmarks.model_suites import SUITES, Files, Inputs, Suite
+from benchmarks.onnx_graphs import CACHE
+from benchmarks.timing import heading, median_s, verdict
 from tuner.runtime.model import Model
 from tuner.runtime.profile import Profile
 
-Inputs = dict[str, np.ndarray]
 Run = Callable[[], list[np.ndarray]]
 
-LEAST_RATIOS = {"resnet50": 1.10}  # against the faster peer; 1.0 for any other model
-TURNS = 21
-TURN_S = 0.2
+TURNS = 11
+TURN_S = 0.15
 MOST_ERROR = 1e-3  # over the largest of ONNX Runtime's outputs
-IDLE_S = 0.3  # every runtime's threads spin for a while after a call, and would slow the next one
+IDLE_S = 0.2  # every runtime's threads spin for a while after a call, and would slow the next one
 
 
 def onnx_runtime(path: Path, inputs: Inputs, threads: int) -> Run:
@@ -53,7 +53,9 @@ def onnx_runtime(path: Path, inputs: Inputs, threads: int) -> Run:
     return lambda: session.run(None, inputs)
 
 
-def openvino_model(path: Path, inputs: Inputs, threads: int, counters: bool = False) -> Any:
+def openvino_model(
+    path: Path, inputs: Inputs, threads: int, in_f32: bool, counters: bool = False
+) -> Any:
     sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]  # no usage reports
     import openvino
 
@@ -62,15 +64,16 @@ def openvino_model(path: Path, inputs: Inputs, threads: int, counters: bool = Fa
     network.reshape({name: list(array.shape) for name, array in inputs.items()})
     settings = {
         "PERFORMANCE_HINT": "LATENCY",
-        "INFERENCE_PRECISION_HINT": "f32",  # its default is bfloat16 where the CPU has that
         "INFERENCE_NUM_THREADS": threads,
         "PERF_COUNT": counters,
     }
+    if in_f32:  # its default is bfloat16 where the CPU has that
+        settings["INFERENCE_PRECISION_HINT"] = "f32"
     return core.compile_model(network, "CPU", settings)
 
 
-def openvino_runtime(path: Path, inputs: Inputs, threads: int) -> Run:
-    request = openvino_model(path, inputs, threads).create_infer_request()
+def openvino_runtime(path: Path, inputs: Inputs, threads: int, in_f32: bool) -> Run:
+    request = openvino_model(path, inputs, threads, in_f32).create_infer_request()
     return lambda: list(request.infer(inputs, share_inputs=True).values())
 
 
@@ -103,17 +106,6 @@ def seconds_and_memory(command: list[str]) -> tuple[float, int]:
     return time.perf_counter() - started_s, peak_bytes
 
 
-def predictions_s(path: Path, inputs: Inputs, db: Path) -> dict[str, float]:
-    """By task, its tuned latency times its count; NaN if it has no record."""
-    tasks = tuner.load_tasks(path, shapes={name: array.shape for name, array in inputs.items()})
-    with tuner.Database(db, create=True) as records:
-        bests = [records.best(task) for task in tasks]
-    return {
-        task.name: task.count * best.latency_s if best else np.nan
-        for task, best in zip(tasks, bests, strict=True)
-    }
-
-
 def best_profile(model: Model, inputs: Inputs) -> Profile:
     time.sleep(IDLE_S)
     return min((model.profile(inputs) for _ in range(TURNS)), key=lambda p: p.latency_s)
@@ -138,7 +130,7 @@ def openvino_tasks_s(
     """OpenVINO's time for the nodes of each of our tasks, in its best turn."""
     near, turns = tasks_by_node(path, task_of), []
     for _ in range(3):
-        peer = openvino_model(path, inputs, threads, counters=True)  # its counters never reset
+        peer = openvino_model(path, inputs, threads, True, counters=True)  # they never reset
         for _ in range(30):
             peer(inputs)
         turns.append(times_s := defaultdict(float))
@@ -152,7 +144,7 @@ def openvino_tasks_s(
     return min(turns, key=lambda times_s: sum(times_s.values()))
 
 
-def print_tasks(model: Model, path: Path, inputs: Inputs, tuned_s: dict[str, float]) -> None:
+def print_tasks(model: Model, path: Path, inputs: Inputs) -> None:
     """Our time for each task beside OpenVINO's for the same nodes, the largest loss first."""
     layers = best_profile(model, inputs).layers
     ours_s: dict[str, float] = defaultdict(float)
@@ -162,76 +154,112 @@ def print_tasks(model: Model, path: Path, inputs: Inputs, tuned_s: dict[str, flo
         flops[layer.task] += layer.flops
     task_of = {layer.name: layer.task for layer in layers}
     theirs_s = openvino_tasks_s(path, inputs, model.threads, task_of)
-    print(f"  {'task, ms over all its layers':48} {'tuned':>8} in model OpenVINO   GFLOPS")
+    print(f"  {'task, ms over all its layers':48}     ours OpenVINO   GFLOPS")
     for task in sorted({*ours_s, *theirs_s}, key=lambda task: theirs_s[task] - ours_s[task]):
-        times_s = tuned_s.get(task, 0), ours_s[task], theirs_s[task]
+        times_s = ours_s[task], theirs_s[task]
         speed = f"{flops[task] / ours_s[task] / 1e9:8.0f}" if flops[task] else ""
         print(f"  {task:48}", *(f"{time_s * 1e3:8.3f}" for time_s in times_s), speed)
 
 
-def measure(path: Path, seconds: int, db: Path, layers: bool, profile: bool) -> bool:
-    """Prints one model's figures, and returns whether its outputs are right."""
-    inputs = sample_inputs(path)
-    options = [f"--shape={key}={'x'.join(map(str, x.shape))}" for key, x in inputs.items()]
-    options.append(f"--db={db}")
+def built(files: Files, seconds: int, db: Path, folder: Path) -> Model:
+    np.savez(samples := folder / "samples.npz", **files.inputs)
+    options, library = (f"--samples={samples}", f"--db={db}"), folder / "model.so"
     if seconds:
-        command = tune_command(path, *options, f"--time={seconds}s")
+        command = tune_command(files.model, *options, f"--time={seconds}s")
         subprocess.run(command, stdout=subprocess.DEVNULL, check=True)
-    with tempfile.TemporaryDirectory() as folder:
-        library = Path(folder, "model.so")
-        command = tune_command("compile", path, *options, "-o", library)
-        compile_s, compile_bytes = seconds_and_memory(command)
-        model = tuner.load(library)
-    tuned_s = predictions_s(path, inputs, db)
-    runs = {
-        "tensor-tuner": lambda: model(inputs),
-        "ONNX Runtime": onnx_runtime(path, inputs, model.threads),
-        "OpenVINO": openvino_runtime(path, inputs, model.threads),
-    }
-    turns_s = latencies_in_turns(runs)
-    ours_s, *peers_s = map(np.array, turns_s.values())
-    pairs = zip(model(inputs), runs["ONNX Runtime"](), strict=True)
-    error = np.max([np.abs(ours - theirs).max() / np.abs(theirs).max() for ours, theirs in pairs])
-    predicted_s = sum(tuned_s.values())
+    compile_s, peak_bytes = seconds_and_memory(
+        tune_command("compile", files.model, *options, "-o", library)
+    )
+    figure = f"{compile_s:.1f} s, {peak_bytes / 1e9:.2f} GB"
+    verdict(
+        "tune compile, check included", figure, "30 s, 3 GB", compile_s < 30 and peak_bytes < 3e9
+    )
+    if files.in_floats:
+        ours, theirs = library.stat().st_size / 1e6, files.model.stat().st_size / 1e6
+        what = f"the library, of a file of {theirs:.1f} MB"
+        verdict(what, f"{ours:.1f} MB", "1.3x and 1 MB", ours <= 1.3 * theirs + 1)
+    return tuner.load(library)
 
-    print(f"{path.stem}, tuned for {seconds} s on {model.threads} threads of {detect(1).name}")
-    for name, times_s in turns_s.items():
-        print(f"  {name:58} {np.median(times_s) * 1e3:13.2f} ms   best {min(times_s) * 1e3:.2f}")
+
+def is_accurate(model: Model, files: Files) -> bool:
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    ours, theirs = (
+        model(files.inputs),
+        onnxruntime.InferenceSession(files.model, options).run(None, files.inputs),
+    )
+    if files.in_floats is None:
+        error = max(
+            np.abs(a - b).max() / np.abs(b).max() for a, b in zip(ours, theirs, strict=True)
+        )
+        verdict("error over the largest output", f"{error:.1e}", "1e-3", error <= MOST_ERROR)
+        return bool(error <= MOST_ERROR)
+    exact = onnxruntime.InferenceSession(files.in_floats).run(None, files.inputs)[0]
+    ratio = np.linalg.norm(ours[0] - exact) / np.linalg.norm(theirs[0] - exact)
+    verdict("error against floats, over ONNX Runtime's", f"{ratio:.2f}x", "1.3x", ratio <= 1.3)
+    return bool(ratio <= 1.3)
+
+
+def against_peers(model: Model, files: Files, suite: Suite) -> float:
+    """Prints every runtime's latency, and gives our speed over the faster peer's."""
+    given = files.inputs, model.threads
+    peers = {"ONNX Runtime": onnx_runtime(files.model, *given)}
+    if suite.with_openvino:
+        peers["OpenVINO"] = openvino_runtime(files.model, *given, in_f32=not files.in_floats)
+    others = {}
+    if files.in_bytes:
+        others["OpenVINO, default precision"] = openvino_runtime(files.model, *given, in_f32=False)
+        others["ONNX Runtime, int8 file"] = onnx_runtime(files.in_bytes, *given)
+        others["OpenVINO, int8 file"] = openvino_runtime(files.in_bytes, *given, in_f32=False)
+    turns_s = latencies_in_turns({"tensor-tuner": lambda: model(files.inputs), **peers, **others})
     # On a busy host a quiet spell is rare, and the best turn goes to whoever happens to meet one.
-    ratio = min(np.median(peer_s / ours_s) for peer_s in peers_s)
-    least = LEAST_RATIOS.get(path.stem, 1.0)
-    verdict("against the faster peer", f"{ratio:.2f}x", f"{least:.2f}x", ratio >= least)
-    verdict("error over the largest output", f"{error:.1e}", "1e-3", error <= MOST_ERROR)
-    share = predicted_s / np.median(ours_s)
-    figure = "no record" if np.isnan(share) else f"{predicted_s * 1e3:.2f} ms, {share:.0%}"
-    verdict("sum of the tasks, against the model", figure, "85 to 115%", abs(share - 1) <= 0.15)
-    verdict("tune compile: time", f"{compile_s:.1f} s", "60 s", compile_s < 60)
-    verdict("tune compile: memory", f"{compile_bytes / 1e9:.2f} GB", "3 GB", compile_bytes < 3e9)
-    if layers:
-        print_tasks(model, path, inputs, tuned_s)
-    if profile:
-        print(best_profile(model, inputs))
-    return bool(error <= MOST_ERROR)
+    ratios = {name: np.median(np.divide(x, turns_s["tensor-tuner"])) for name, x in turns_s.items()}
+    for name, times_s in turns_s.items():
+        print(f"  {name:58} {np.median(times_s) * 1e3:13.3f} ms   {ratios[name]:.2f}x")
+    ratio = float(min(ratios[name] for name in peers))
+    verdict("against the faster peer", f"{ratio:.2f}x", "1x", ratio >= 1)
+    return ratio
 
 
 @click.command(help=__doc__)
-@click.argument("models", nargs=-1)
-@click.option("--seconds", default=180, show_default=True, help="To tune each; 0 only compiles.")
+@click.argument("names", nargs=-1)
+@click.option("--seconds", type=int, help="To tune each, if not the suite's; 0 only compiles.")
 @click.option("--keep", is_flag=True, help=f"Keep the records in {CACHE}/MODEL.db, and resume.")
 @click.option("--layers", is_flag=True, help="Compare with OpenVINO task by task.")
 @click.option("--profile", is_flag=True, help="Print each layer's time, in order of execution.")
-def main(models: tuple[str, ...], seconds: int, keep: bool, layers: bool, profile: bool) -> None:
-    for name in models:
-        if name not in MODELS and not Path(name).is_file():
-            raise click.UsageError(f"{name!r}; give an ONNX file or one of {', '.join(MODELS)}.")
+def main(
+    names: tuple[str, ...], seconds: int | None, keep: bool, layers: bool, profile: bool
+) -> None:
+    known = [*SUITES, *(name for suite in SUITES.values() for name in suite.models)]
+    if unknown := set(names) - set(known):
+        raise click.UsageError(f"{unknown.pop()!r}; give some of {', '.join(known)}.")
     CACHE.mkdir(parents=True, exist_ok=True)
-    agreed = []
-    for name in models or MODELS:
-        path = model_file(name) if name in MODELS else Path(name)
-        with tempfile.TemporaryDirectory() as folder:
-            db = Path(CACHE if keep else folder, f"{path.stem}.db")
-            agreed.append(measure(path, seconds, db, layers, profile))
-    sys.exit(0 if all(agreed) else 1)
+    are_accurate = True
+    for title, suite in SUITES.items():
+        ratios, time_s = [], suite.seconds if seconds is None else seconds
+        for name in (x for x in suite.models if not names or {title, x} & set(names)):
+            heading(f"{name}, tuned for {time_s} s")
+            files = suite.models[name]()
+            with tempfile.TemporaryDirectory() as folder:
+                model = built(
+                    files, time_s, Path(CACHE if keep else folder, f"{name}.db"), Path(folder)
+                )
+            print(f"  {'nodes that fall back':58} {len(model.fallback_nodes):16}")
+            are_accurate &= is_accurate(model, files)
+            ratios.append(against_peers(model, files, suite))
+            if layers:
+                print_tasks(model, files.model, files.inputs)
+            if profile:
+                print(best_profile(model, files.inputs))
+        if len(ratios) == len(suite.models):
+            mean = statistics.geometric_mean(ratios)
+            verdict(
+                f"{title}: geometric mean",
+                f"{mean:.2f}x",
+                f"{suite.least_mean}x",
+                mean >= suite.least_mean,
+            )
+    sys.exit(0 if are_accurate else 1)
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 
 import tvm
 from tvm import s_tir, tirx
+from tvm.ir import TensorLoad
 
 from space.analysis import expressions as ex
 from space.analysis import stages
@@ -33,6 +34,17 @@ class Code:
 
     def store(self, target: Expr, value: Expr) -> None:
         self.add(tirx.BufferStore(target.source, value, target.indices))
+
+    def with_scalars_read(self, formula: Expr) -> Expr:
+        """Read here what `formula` reads at fixed places. LLVM would do so after every store."""
+
+        def read_now(access: Expr) -> Expr:
+            if ex.variables(list(access.indices)) or ex.dtype_of(access) in ("bfloat16", "bool"):
+                return access
+            self.add(tirx.Bind(value := tirx.Var("scalar", access.ty), access))
+            return value
+
+        return ex.rewrite(formula, TensorLoad, read_now)
 
     def allocate(
         self, name: str, shape: Sequence[int], dtype: str, scope: str = "global"

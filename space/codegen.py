@@ -29,7 +29,9 @@ _OPERATIONS_WORTH_OPTIMIZING = 30_000_000
 def object_code(func: tirx.PrimFunc, symbol: str, cpu: Cpu, runs_once: bool = False) -> bytes:
     """An object file. Code that `runs_once` is optimised only if that saves time in all."""
     is_brief = runs_once and _operations(func.body) < _OPERATIONS_WORTH_OPTIMIZING
-    module = llvm_module(func, symbol, cpu.target(0) if is_brief else cpu.target())
+    # Our sketches write their own vectors. Level 2 would add LLVM's, and take a fifth longer.
+    has_vectors = any(loop.kind == tirx.ForKind.VECTORIZED for loop in ex.find(func.body, tirx.For))
+    module = llvm_module(func, symbol, cpu.target(0 if is_brief else 1 if has_vectors else 2))
     with tempfile.NamedTemporaryFile(suffix=".o") as file:
         module.write_to_file(file.name)
         return Path(file.name).read_bytes()

@@ -27,6 +27,7 @@ _ERF = (
     (1.12837915, 0.189654383, 0.0526665323, 0.00373784585, 0.000285056189, 2.06662934e-06),
     (1.0, 0.501409604, 0.113813903, 0.0149132623, 0.00115726534, 3.82713464e-05),
 )
+_ROUNDINGS = ("floor", "ceil", "trunc", "round", "nearbyint")
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits of a float
 _LOG2_E, _LN2_HIGH, _LN2_LOW = 1.4426950408889634, 0.693359375, -2.1219444005469057e-4
 
@@ -104,4 +105,13 @@ def _with_reciprocals(loop: Stmt) -> Stmt:
         is_shared = ex.dtype_of(ratio) == "float32" and loop.loop_var not in ex.variables(ratio.b)
         return ratio.a * (1.0 / ratio.b) if is_shared else ratio
 
-    return ex.rewrite(loop, tirx.Div, replace) if loop.kind == tirx.ForKind.VECTORIZED else loop
+    if loop.kind != tirx.ForKind.VECTORIZED or _makes_steps(loop):
+        return loop
+    return ex.rewrite(loop, tirx.Div, replace)
+
+
+def _makes_steps(loop: Stmt) -> bool:
+    """Whether it rounds, truncates or compares a quotient, whose last bit then matters."""
+    steps = [call for call in ex.find(loop, Call) if ex.called(call) in _ROUNDINGS]
+    steps += [cast for cast in ex.find(loop, tirx.Cast) if "float" not in ex.dtype_of(cast)]
+    return bool(ex.find([*steps, *ex.find(loop, ex.COMPARISONS)], tirx.Div))

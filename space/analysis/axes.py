@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from tvm import tirx
@@ -23,12 +23,18 @@ def normalized(stage: Compute) -> Compute:
     return _over(stage, axes, reduce_axes, spatial | reduced)
 
 
-def split_divided(stage: Compute) -> Compute:
-    """Split each axis that is read as `axis // n` or `axis % n`: groups, reshapes, repeats."""
+def split_divided(
+    stage: Compute, inner_formulas: Callable[[Compute], list[Expr]] = lambda _: []
+) -> Compute:
+    """Split each axis that is read as `axis // n` or `axis % n`: groups, reshapes, repeats.
+
+    `inner_formulas` gives more places to look at, such as producers that will be inlined.
+    """
     while True:
         knowing = ex.analyzer(stage.all_axes)
         stage = stage.mapped(knowing.simplify)
-        if (found := _divided_axis(stage)) is None:
+        formulas = [*stage.formulas, *map(knowing.simplify, inner_formulas(stage))]
+        if (found := _divided_axis(stage, formulas)) is None:
             return stage
         axis, size = found
         outer = Axis.named(f"{axis.var.name}_outer", axis.extent // size)
@@ -87,9 +93,9 @@ def _holds(comparison: Expr, gap: int) -> bool:
     return outcomes[ex.COMPARISONS.index(type(comparison))]
 
 
-def _divided_axis(stage: Compute) -> tuple[Axis, int] | None:
+def _divided_axis(stage: Compute, formulas: Sequence[Expr]) -> tuple[Axis, int] | None:
     axes = {axis.var: axis for axis in stage.all_axes}
-    for division in ex.find(stage.formulas, ex.DIVISIONS):
+    for division in ex.find(formulas, ex.DIVISIONS):
         if isinstance(division.a, tirx.Var) and isinstance(division.b, tirx.IntImm):
             axis, size = axes.get(division.a), division.b.value
             if axis and 1 < size < axis.extent and axis.extent % size == 0:

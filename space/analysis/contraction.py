@@ -114,7 +114,8 @@ def recognize(group: Group) -> Contraction | None:
     term = _product(group.expand(sums.term), stage.all_axes) if term is None else term
     if term is None:
         return None
-    stage = split_divided(replace(stage, reduction=replace(sums, term=term)))
+    stage = replace(stage, reduction=replace(sums, term=term))
+    stage = split_divided(stage, lambda split: _quantized_factors(split, group))
     assert stage.reduction is not None
     sums = stage.reduction
     if not isinstance(sums.term, tirx.Mul):
@@ -127,6 +128,19 @@ def recognize(group: Group) -> Contraction | None:
     while (skipping := _skip_zeros(found)) is not None:
         found = skipping
     return _merge_axes(found)
+
+
+def _quantized_factors(stage: Compute, group: Group) -> list[Expr]:
+    """The floats that are formulas over stored integers. Their blocks and nibbles become axes."""
+    assert stage.reduction is not None
+    term = stage.reduction.term
+    if not isinstance(term, tirx.Mul) or "float" not in ex.dtype_of(term):
+        return []
+    return [factor for factor in map(group.expand, (term.a, term.b)) if reads_integers(factor)]
+
+
+def reads_integers(value: Expr) -> bool:
+    return any("int" in ex.dtype_of(access) for access in ex.loads(value))
 
 
 def _product(term: Expr, axes: Sequence[Axis]) -> Expr | None:
@@ -258,7 +272,9 @@ def _by_phase(
 
 def _merge_axes(found: Contraction) -> Contraction:
     """Walk the reduction in memory order, and merge the axes that every access walks as one."""
-    spread = max(found.operands, key=lambda operand: sum(map(operand.uses, found.axes)))
+    # A formula over several tensors has no one order.
+    plain = [operand for operand in found.operands if len(ex.loads(operand.value)) <= 1]
+    spread = max(plain or found.operands, key=lambda operand: sum(map(operand.uses, found.axes)))
     reduce_axes = sorted(found.reduce_axes, key=lambda a: -abs(spread.address.step(a) or 1 << 62))
     formulas = [found.target, found.epilogue, tirx.convert(found.guard)]
     formulas += [axis.stop for axis in reduce_axes if axis.stop is not None]

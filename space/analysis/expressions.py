@@ -114,6 +114,11 @@ def variables(node: Any) -> set[Var]:
     return set(find(node, tirx.Var))
 
 
+def axes_in(node: Any, axes: Iterable[Axis]) -> list[Axis]:
+    used = variables(node)
+    return [axis for axis in axes if axis.var in used]
+
+
 def substitute(node: Any, values: Mapping[Var, Expr]) -> Any:
     return rewrite(node, tirx.Var, lambda var: index(values.get(var, var))) if values else node
 

@@ -118,6 +118,14 @@ def multiplies(stage: Compute) -> bool:
     return bool(ex.loads(term.a) and ex.loads(term.b))
 
 
+def rounds_to_integers(func: tirx.PrimFunc) -> bool:
+    """Whether it quantizes. The last bit of a float can then change a result by a whole step."""
+    calls = ex.find(func.body, tvm.ir.Call)
+    casts = (cast for cast in ex.find(func.body, tirx.Cast) if "int" in ex.dtype_of(cast))
+    rounds = any(ex.called(call) in ("round", "nearbyint") for call in calls)
+    return rounds and any("float" in ex.dtype_of(cast.value) for cast in casts)
+
+
 def structure_key(func: tirx.PrimFunc, constants: Sequence[int]) -> str:
     """A digest of structure, shapes, dtypes and constants. Names and attributes do not count."""
     structure = tvm_ffi.structural_hash(tirx.PrimFunc(func.params, func.body)) % 2**64

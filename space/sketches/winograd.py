@@ -18,7 +18,7 @@ from dataclasses import dataclass, replace
 from tvm import tirx
 
 from space.analysis import expressions as ex
-from space.analysis.contraction import Contraction, Operand, Window
+from space.analysis.contraction import Contraction, Operand, Window, reads_integers
 from space.analysis.expressions import Axis, Buffer, Expr, Var
 from space.code import VECTOR, Code, threaded
 from space.cpu import Cpu
@@ -98,6 +98,8 @@ def recognize(found: Contraction) -> Convolution | None:
         or weights.windows
         or found.guard is not True
     ):
+        return None
+    if reads_integers(weights.value):  # transformed, they would be many times their stored size
         return None
     slides = []
     for window in data.windows:

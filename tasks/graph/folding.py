@@ -11,6 +11,7 @@ from tvm import relax
 
 from tasks.graph import expressions as ex
 from tasks.graph.legalization import LEGALIZATIONS
+from tasks.graph.quantized_operators import stays_stored
 
 # A constant that would outgrow its operands by more than this is computed when the model runs.
 _MOST_GROWTH_ELEMENTS = 1 << 24
@@ -30,7 +31,9 @@ _ELEMENTWISE: dict[str | None, Callable[..., np.ndarray]] = {
     "greater_equal": np.greater_equal,
     "logical_and": np.logical_and,
     "logical_or": np.logical_or,
+    "bitwise_xor": np.bitwise_xor,
     "where": np.where,
+    "dequantize_linear": lambda q, scale, zero: (q.astype("f4") - zero.astype("f4")) * scale,
     "astype": np.asarray,  # the result is cast anyway
 }
 
@@ -38,7 +41,7 @@ _ELEMENTWISE: dict[str | None, Callable[..., np.ndarray]] = {
 def fold(call: relax.Call) -> relax.Expr | None:
     """`call` as a constant or a tuple of them, or None if it has to wait for run time."""
     operands, name = list(ex.tensors_in(call)), ex.operator(call)
-    if name == "call_tir" or not all(map(ex.is_constant, operands)):
+    if name == "call_tir" or not all(map(ex.is_constant, operands)) or stays_stored(call):
         return None
     if _elements(call.ty) - sum(_elements(x.ty) for x in operands) > _MOST_GROWTH_ELEMENTS:
         return None
@@ -61,11 +64,16 @@ def _fold_in_numpy(call: relax.Call, arrays: list[np.ndarray]) -> np.ndarray | N
             return arrays[0].transpose(ex.permutation_of(call))
         case "broadcast_to":
             return np.broadcast_to(arrays[0], ex.shape_of(call))
+        case "ones":
+            return np.ones(ex.shape_of(call))
+        case "sum" if not ex.is_float(call):
+            axes = tuple(ex.axes_of(call.args[0], call.attrs.axis))
+            return arrays[0].sum(axes).reshape(ex.shape_of(call))
         case "concat":
             return np.concatenate(arrays, call.attrs.axis)
         case "strided_slice":
-            axes, *bounds = ([int(n) for n in numbers.fields] for numbers in call.args[1:])
-            spans = dict(zip(ex.axes_of(call, axes), map(slice, *bounds), strict=True))
+            cut, *bounds = ([int(n) for n in numbers.fields] for numbers in call.args[1:])
+            spans = dict(zip(ex.axes_of(call, cut), map(slice, *bounds), strict=True))
             return arrays[0][tuple(spans.get(axis, slice(None)) for axis in range(call.ty.ndim))]
     if name in _ELEMENTWISE and (name != "divide" or ex.is_float(call)):
         return _ELEMENTWISE[name](*arrays)

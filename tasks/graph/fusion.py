@@ -3,7 +3,8 @@
 A group has one result, and only its members read its other values, so groups cannot form a cycle.
 First each contraction, row chain and reduction grows forwards over the elementwise work after it,
 which costs nothing while the values are in registers. Then what is left joins the group that reads
-it, last operator first.
+it, last operator first. Dequantization belongs to no one group: each reader gets a copy, so that
+only the narrow values pass between kernels.
 """
 
 from __future__ import annotations
@@ -17,6 +18,7 @@ from tvm import relax
 from tasks.graph import expressions as ex
 from tasks.graph.graph import Graph
 from tasks.graph.operators import Kind, kind_of
+from tasks.graph.quantized_operators import widens
 
 _ANCHORS = (Kind.CONTRACTION, Kind.ROW, Kind.REDUCTION)  # in the order in which they choose
 
@@ -28,7 +30,7 @@ class Group:
 
 
 def partition(graph: Graph) -> list[Group]:
-    """Every binding in exactly one group, with the groups in order of execution."""
+    """The groups in order of execution. Every binding is in one, or is copied into its readers'."""
     return _Partition(graph).groups()
 
 
@@ -45,6 +47,30 @@ class _Partition:
             self.depths[var] = 1 + max((self.depths[x] for x in sources), default=0)
             for source in sources:
                 self.readers[source].add(var)
+        self.copied = self._find_copied()
+
+    def _find_copied(self) -> set[relax.Var]:
+        """Takes them out of `kinds`, and passes their readers on to their operands."""
+        bindings, weights = self.graph.bindings, set()
+        for var, value in bindings.items():
+            is_stored = all(ex.is_constant(x) or x in weights for x in ex.tensors_in(value))
+            if is_stored and (
+                widens(value) or (self.kinds[var] is Kind.MOVE and value.args[0] in weights)
+            ):
+                weights.add(var)
+        copied: set[relax.Var] = set()
+        for var, value in reversed(bindings.items()):
+            if var in self.outputs or not (var in weights or widens(value)):
+                continue
+            if all(self._has_kernel(reader) for reader in self.readers[var]):
+                copied.add(var)
+                del self.kinds[var]
+                for source in set(ex.tensors_in(value)) & self.readers.keys():
+                    self.readers[source] = self.readers[source] - {var} | self.readers[var]
+        return copied
+
+    def _has_kernel(self, var: relax.Var) -> bool:
+        return self.kinds[var] is not Kind.OPAQUE and self.graph.producer(var, "reshape") is None
 
     def groups(self) -> list[Group]:
         for kind in _ANCHORS:
@@ -56,16 +82,19 @@ class _Partition:
             for anchor in anchors:
                 if anchor not in self.owners:
                     self._open(anchor, self._grow(anchor, self._follows(anchor)))
-        for var in reversed(self.graph.bindings):
+        for var in reversed(self.kinds):
             if var not in self.owners and not self._join_reader(var):
                 self._open(var, [var])
         # A reshape costs nothing between kernels, and a division for each index inside one.
-        for var in self.graph.bindings:
+        for var in self.kinds:
             reshape, group = self.graph.producer(var, "reshape"), self.owners[var]
             if reshape is not None and self.owners.get(reshape.args[0]) is not group:
                 group.members.remove(var)
                 self._open(var, [var])
-        for group in self.owners.values():
+        for group in set(self.owners.values()):
+            for member in group.members:  # which grows meanwhile
+                operands = set(ex.tensors_in(self.graph.bindings[member]))
+                group.members += (operands & self.copied) - set(group.members)
             group.members.sort(key=self.graph.positions.__getitem__)
         return [self.owners[var] for var in self.kinds if self.owners[var].members[-1] == var]
 
@@ -110,8 +139,13 @@ class _Partition:
             return False
         (group,), kind = groups, self.kinds[var]
         host = self.kinds[group.anchor]
-        if Kind.OPAQUE in (kind, host) or self.graph.producer(group.anchor, "reshape") is not None:
+        if kind is Kind.OPAQUE or not self._has_kernel(group.anchor):
             return False
+        if (
+            host in _ANCHORS
+            and self.graph.producer(var, "quantize_linear", "requantize") is not None
+        ):
+            return False  # a sum reads each value often, and it would be rounded as often
         if host is Kind.CONTRACTION:
             # It may feed an operand, but not the epilogue, which runs on the register tile.
             start = self.graph.positions[group.anchor]

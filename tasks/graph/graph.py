@@ -40,6 +40,7 @@ class Graph:
         self.kernels: dict[relax.GlobalVar, tirx.PrimFunc] = {}  # what call_tir refers to
         self.index_checks: list[IndexCheck] = []
         self.positions: dict[relax.Var, int] = {}
+        self.node = ""  # during a rewrite, the name of the call that a rule is given
         self._rules: Sequence[Rule] = ()
         self._shared: set[relax.Expr] = set()
         self._known: dict[Hashable, relax.Expr] = {}
@@ -152,6 +153,7 @@ class Graph:
         if (value := fold(call)) is not None:
             return value
         for rule in self._rules:
+            self.node = name
             if (replacement := rule(self, call)) is not None:
                 return self.emit(replacement, name)
         return self._bind(call, name)

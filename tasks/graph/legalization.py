@@ -11,7 +11,7 @@ from tvm.script.ir_builder import IRBuilder
 from tvm.script.ir_builder import tirx as T
 
 from tasks.graph import expressions as ex
-from tasks.graph import indexing
+from tasks.graph import indexing, quantized_operators
 from tasks.graph.operators import BINARY
 
 Legalize = Callable[[relax.BlockBuilder, relax.Call], relax.Expr]
@@ -93,11 +93,13 @@ def _transposed_convolution(builder: relax.BlockBuilder, call: relax.Call) -> re
     return builder.call_te(convolved, *call.args, primfunc_name_hint="conv_transpose")
 
 
-def takes_literals(call: relax.Expr) -> bool:
-    """Whether its scalar constants are written into the kernel, and not passed to it."""
+def is_literal(call: relax.Expr, operand: relax.Expr) -> bool:
+    """Whether an operand of the call is written into the kernel, and not passed to it."""
+    if not ex.is_scalar(operand):
+        return False
     if ex.operator(call) == "power" and ex.is_scalar(exponent := call.args[1]):
         return bool(ex.array_of(exponent) < 3)  # TVM prints a warning for each larger one
-    return ex.operator(call) in BINARY
+    return ex.operator(call) in BINARY or quantized_operators.is_neutral(call, operand)
 
 
 def _top_k(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
@@ -150,5 +152,6 @@ LEGALIZATIONS: dict[str, Legalize] = {
     "relax.scatter_elements": indexing.scatter_elements,
     "relax.scatter_nd": indexing.scatter_nd,
     "relax.topk": _top_k,
+    **quantized_operators.LEGALIZATIONS,
     **{f"relax.nn.conv{rank}d_transpose": _transposed_convolution for rank in (1, 2, 3)},
 }

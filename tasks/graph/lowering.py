@@ -10,13 +10,14 @@ import tvm_ffi
 from tvm import relax, s_tir, tirx
 
 from tasks.graph import expressions as ex
-from tasks.graph import layout, rounding, simplify
+from tasks.graph import layout, quantization, rounding, simplify
 from tasks.graph.errors import UnsupportedNode
 from tasks.graph.fusion import Group, partition
 from tasks.graph.graph import Graph, Spared, kernels_of
 from tasks.graph.indexing import require_within
-from tasks.graph.legalization import LEGALIZATIONS, takes_literals
+from tasks.graph.legalization import LEGALIZATIONS, is_literal
 from tasks.graph.operators import CONVOLUTIONS, Kind, kind_of
+from tasks.graph.quantized_operators import without_round_trips
 from tuner.errors import InputError
 
 # What is left after lowering. None is an item of a tuple, and a reshape is a view.
@@ -31,10 +32,18 @@ _TIDY = (
 )
 _KEEP_VALUES = (simplify.widen_sums, simplify.compare_nans, rounding.round_products)
 _SINKS = (layout.sink_through_elementwise, layout.sink_through_axes)
+_INTEGERS = (
+    quantization.make_unsigned,
+    quantization.dequantize_late,
+    quantization.quantize_early,
+    quantization.sum_in_integers,
+)
+_LAYOUT = (layout.convolve_channels_last, layout.join_across_reshape, *_SINKS)
+_WEIGHTS = (simplify.fold_padding, simplify.fold_into_weights, quantization.pack_nibbles)
 _PASSES = (
-    (*_KEEP_VALUES, simplify.decompose, *_TIDY),
-    (simplify.drop_moves, layout.convolve_channels_last, layout.join_across_reshape, *_SINKS),
-    (*_TIDY, simplify.transpose_as_view, simplify.fold_padding, simplify.fold_into_weights),
+    (*_INTEGERS, *_KEEP_VALUES, simplify.decompose, *_TIDY),
+    (quantization.scale_once, quantization.dequantize_weights_late, simplify.drop_moves, *_LAYOUT),
+    (*_TIDY, simplify.transpose_as_view, *_WEIGHTS),
 )
 
 
@@ -101,7 +110,7 @@ def _outline(graph: Graph, group: Group) -> tuple[relax.Function, list[relax.Exp
     for var in group.members:
         value = graph.bindings[var]
         for operand in ex.tensors_in(value):
-            literal = takes_literals(value) and ex.is_scalar(operand)
+            literal = is_literal(value, operand)
             if not literal and operand not in group.members and operand not in params:
                 prefix = "weight" if ex.is_constant(operand) else "input"
                 params[operand] = relax.Var(f"{prefix}{len(params)}", operand.ty)
@@ -167,7 +176,7 @@ def _inline_epilogue(func: tirx.PrimFunc) -> tirx.PrimFunc:
         if schedule.get(block).init is not None:
             break
         schedule.compute_inline(block)
-    return schedule.mod["main"].without_attr("global_symbol")
+    return without_round_trips(schedule.mod["main"].without_attr("global_symbol"))
 
 
 def _kernel_name(graph: Graph, group: Group, taken: set[str]) -> str:
@@ -175,7 +184,8 @@ def _kernel_name(graph: Graph, group: Group, taken: set[str]) -> str:
     anchor, members = graph.bindings[group.anchor], group.members
     if kind_of(anchor) is Kind.CONTRACTION:
         members = members[members.index(group.anchor) :]
-    words = list(dict.fromkeys(str(ex.operator(graph.bindings[var])) for var in members))[:3]
+    words = list(dict.fromkeys(str(ex.operator(graph.bindings[var])) for var in members))
+    words = ([word for word in words if word != "dequantize_linear"] or words)[:3]
     if ex.operator(anchor) in CONVOLUTIONS:
         window = "x".join(map(str, ex.shape_of(anchor.args[1])[:-2]))
         words[0] = f"conv{window}" + "_grouped" * (anchor.attrs.groups > 1)

@@ -23,6 +23,7 @@ ELEMENTWISE = BINARY | _names("""
     abs negative sign ceil floor round trunc clip square sqrt rsqrt exp log erf astype where
     sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh isfinite isinf isnan
     bitwise_not logical_not relu leakyrelu gelu gelu_tanh selu silu sigmoid softplus
+    quantize_linear requantize dequantize_linear range_scale
 """)
 CONVOLUTIONS = _names("conv1d conv2d conv3d")
 TRANSPOSED_CONVOLUTIONS = frozenset(f"{name}_transpose" for name in CONVOLUTIONS)
@@ -38,7 +39,7 @@ STEPS = _names("""
 """)
 
 _CONTRACTIONS = CONVOLUTIONS | TRANSPOSED_CONVOLUTIONS | {"matmul", "einsum"}
-MOVES = _names("reshape permute_dims strided_slice broadcast_to pad")
+MOVES = _names("reshape permute_dims strided_slice broadcast_to pad nibbles")
 _GATHERS = _names("take gather_elements concat tile repeat flip resize2d")
 
 

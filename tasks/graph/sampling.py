@@ -11,6 +11,7 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
+from space.analysis.workload import rounds_to_integers
 from tasks.task import Inputs, numpy_dtype
 
 # Undefined, or badly conditioned, around zero or below it.
@@ -30,20 +31,27 @@ def input_sampler(func: tirx.PrimFunc, reads: int) -> Inputs | None:
 
     An integer that reaches an index stays inside the axis that it indexes. Other wide integers,
     such as masks and divisors, are small and positive, and so are floats near a root or a divisor.
+    A kernel that rounds to a quantized type gets small bytes, or all its results would saturate.
     """
     params = list(func.params)[:reads]
     extents, partial = _index_extents(func), _has_partial_operation(func)
-    if not partial and not any(str(p.dtype) in ("int32", "int64") or p in extents for p in params):
+    quantizes = rounds_to_integers(func)
+    has_integers = any(str(p.dtype) in ("int32", "int64") or p in extents for p in params)
+    if not (partial or quantizes or has_integers):
         return None
     ranges = []
     for param in params:
         dtype = str(param.dtype)
         if "float" in dtype:
-            bounds = (0.5, 1.5) if partial and param not in extents else (0, 1)
+            bounds = (0.5, 1.5) if (partial or quantizes) and param not in extents else (0, 1)
         elif dtype == "bool":
             bounds = (0, 2)
         elif param in extents:
             bounds = (0, min(extents[param], np.iinfo(dtype).max))
+        elif dtype.endswith("int8") and quantizes:
+            bounds = (0, 4) if dtype == "uint8" else (-2, 3)
+        elif dtype.endswith("int8") and not _find(func.body, (tirx.Div, tirx.Mod)):
+            bounds = (np.iinfo(dtype).min, np.iinfo(dtype).max + 1)
         else:
             bounds = (1, 3)
         ranges.append(_Range(tuple(int(extent) for extent in param.shape), dtype, *bounds))
@@ -92,7 +100,7 @@ def _has_partial_operation(func: tirx.PrimFunc) -> bool:
     return any(_find(division.b, tvm.ir.TensorLoad) for division in divisions)
 
 
-def _find(root: tvm.runtime.Object, kind: type) -> list[tvm.runtime.Object]:
+def _find(root: tvm.runtime.Object, kind: type | tuple[type, ...]) -> list[tvm.runtime.Object]:
     found: list[tvm.runtime.Object] = []
     tvm_ffi.structural_walk(root, (kind, found.append))
     return found

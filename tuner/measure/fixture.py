@@ -10,7 +10,7 @@ import numpy as np
 from tvm import tirx
 
 from space.analysis import expressions as ex
-from space.analysis.workload import Workload
+from space.analysis.workload import Workload, rounds_to_integers
 from tuner.measure import tolerance
 from tuner.measure.exact_sums import Arrays, ExactSums, Reference
 from tuner.measure.native import LoadedKernel
@@ -174,6 +174,8 @@ class Fixture:
         wrong = wrong_beyond(0)
         if wrong.any() and is_float(got.dtype):
             wrong = wrong_beyond(self._sensitivity[position])
+        if wrong.any() and not is_float(got.dtype) and rounds_to_integers(self._workload.func):
+            wrong = tolerance.beyond_near_ties(got, self._answers[-1][position])
         if wrong.any():
             name, expected = self._workload.params[position].name, self._answers[0][position]
             raise WrongResult(tolerance.in_words(name, got, expected, wrong))

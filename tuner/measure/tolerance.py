@@ -15,6 +15,8 @@ from tuner.runtime.arrays import numpy_dtype
 # Winograd's F(4,3) errs by up to 2e-5 of the largest output, and vector math by less.
 INEXACT_ERROR = 1e-4
 _MOST_ROUNDING = 0.25  # beyond this a bound would let anything pass
+_NEAR_TIES = 0.005  # of the outputs
+_MOST_STEPS = 2  # a residual layer rounds twice
 
 
 def is_float(dtype: np.dtype) -> bool:
@@ -63,6 +65,13 @@ def differs(got: np.ndarray, expected: np.ndarray, allowed: float | np.ndarray) 
         if wrong.any():  # equal infinities and NaNs are right too
             wrong &= ~((got == expected) | (np.isnan(got) & np.isnan(expected)))
     return wrong
+
+
+def beyond_near_ties(got: np.ndarray, expected: np.ndarray) -> np.ndarray:
+    """The wrong ones of quantized results. A few are so near a tie that they may round apart."""
+    steps = np.abs(got.astype(np.int64) - expected.astype(np.int64))
+    are_few = np.count_nonzero(steps) <= 1 + _NEAR_TIES * steps.size
+    return np.asarray(steps > (_MOST_STEPS if are_few else 0))
 
 
 def in_words(name: str, got: np.ndarray, expected: np.ndarray, wrong: np.ndarray) -> str:

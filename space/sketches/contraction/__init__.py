@@ -1,7 +1,7 @@
 """The sketch for matmuls and convolutions, built around a register tile.
 
     for batch axes, row blocks, column blocks:          parallel; the blocks are sized for the L2
-        copy this block's part of an operand            if it is padded, strided or too narrow
+        copy this block's part of an operand            if it is padded, strided or narrow
         for depth blocks:
             for column tiles, row tiles:                in either order
                 sums[rows, vectors] = 0                 in registers

@@ -39,6 +39,8 @@ def describe(tiling: Tiling, cpu: Cpu) -> list[Nest]:
         gathers = view.left.column_step not in (0, 1)
         shared = tiling.left == "shared"
         nests.append(_copy(tiling, view.left, view.left.elements * repeats, gathers, shared))
+    if tiling.right == "by_block":
+        nests.append(_copy(tiling, view.right, view.right.elements * row_blocks, False, False))
     if tiling.right != "direct" and not view.right.constant:
         elements = ex.points([*view.batch, view.column, *view.found.reduce_axes])
         copied = {"shared": view.right.elements, "panels": elements, "block": elements * row_blocks}
@@ -82,9 +84,12 @@ def _tiles(tiling: Tiling, cpu: Cpu, left_bytes: int, right_bytes: int) -> Nest:
 
     outputs = ex.points(found.axes)
     left_moves = ("depth_block", *rows, *(columns if view.depthwise else ()))
+    weight_bytes = (
+        view.stored_bytes if tiling.keeps_weights_narrow else view.right.elements * right_bytes
+    )
     accesses = (
         access(view.left.elements * left_bytes, left_moves, view.left.constant),
-        access(view.right.elements * right_bytes, ("depth_block", *columns), view.right.constant),
+        access(weight_bytes, ("depth_block", *columns), view.right.constant),
         access(outputs * view.output_bytes, rows + columns),
     )
     height = tiling.run / tiling.row_tiles if tiling.two_heights else tiling.rows
@@ -97,6 +102,8 @@ def _tiles(tiling: Tiling, cpu: Cpu, left_bytes: int, right_bytes: int) -> Nest:
     widening += tiling.vectors * (
         tiling.right == "direct" and view.right.source_bytes != right_bytes
     )
+    if tiling.right == "in_registers":  # about half of a formula's operations are free casts
+        widening += tiling.vectors * math.ceil(view.right.operations / 2)
     wraps = tiling.crosses_lines
     step = Work(
         sums * each + widening, left_loads + tiling.vectors + tiling.prefetch, 0, 2 / tiling.unroll

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence, Set
 from dataclasses import dataclass
 
+import tvm_ffi
+from tvm.ir import Call
+
 from space.analysis import expressions as ex
 from space.analysis.contraction import Contraction, Operand
-from space.analysis.expressions import Axis, Buffer
+from space.analysis.expressions import Axis, Buffer, Expr
 from space.intrinsics.intrinsic import Intrinsic
 from space.intrinsics.matcher import fits
 
@@ -73,6 +77,24 @@ class Orientation:
         self.sum_bytes = ex.bytes_of(found.dtype)
         self.output_bytes = ex.bytes_of(ex.dtype_of(found.target))
         self.dots = {dot.intrinsic.name: dot for dot in map(self._dot, intrinsics) if dot}
+
+    @functools.cached_property
+    def stored_values(self) -> list[Expr]:
+        """The reads of which a constant `right` is plain arithmetic, if it is."""
+        formula = self.right.operand.formula
+        reads = list({tvm_ffi.StructuralKey(read): read for read in ex.loads(formula)}.values())
+        branches = any(ex.called(call) == "if_then_else" for call in ex.find(formula, Call))
+        gathers = any(ex.loads(list(read.indices)) for read in reads)
+        return reads if self.right.constant and not (branches or gathers) else []
+
+    @functools.cached_property
+    def stored_bytes(self) -> int:
+        """Of those values, each with a copy for every column."""
+        axes = [*self.batch, *self.found.reduce_axes]
+        return self.column.extent * sum(
+            ex.bytes_of(ex.dtype_of(read)) * ex.points(ex.axes_in(read, axes))
+            for read in self.stored_values
+        )
 
     def _side(self, operand: Operand, constants: Set[Buffer]) -> Side:
         sources = {access.source for access in ex.loads(operand.value)}

@@ -112,7 +112,8 @@ class ContractionSketch:
         most = _MOST_UNROLLED_FMAS // (tiling.rows * tiling.vectors * (1 + tiling.two_heights))
         extents = tuple(1 if axis.stop is not None else axis.extent for axis in steps)
         counts = _unrollings(extents, max(1, most))
-        if tiling.view.depthwise:  # neighbouring taps share their loads only if they are unrolled
+        # Neighbouring taps, and the parts of one stored word, share a load only if unrolled.
+        if tiling.view.depthwise or (tiling.keeps_weights_narrow and extents[-1] <= 8):
             counts = [count for count in counts if count >= extents[-1]] or counts
         tiling.unroll = choose("unroll", counts)
 
@@ -133,6 +134,8 @@ class ContractionSketch:
         if dot is None and not right.constant and right.column_step == 1:
             whole = "direct" if right.operand.is_stored else "shared"
             copies = [whole, "block"] if right.operand.windows else [whole, *copies]
+        if tiling.keeps_weights_narrow:
+            copies = ["in_registers", *["by_block"] * (tiling.runs * tiling.row_tiles > 1)]
         tiling.right = choose("right", copies)
         if tiling.right == "panels" and tiling.inner == "rows":
             panels = tiling.column_tiles * ex.points(view.batch)

@@ -6,11 +6,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from tvm import tirx
+from tvm.ir import TensorLoad
+from tvm_ffi import StructuralKey
 
 from space.analysis import expressions as ex
 from space.analysis.expressions import Axis, Buffer, Expr, Var
 from space.analysis.stages import Compute
-from space.code import UNROLLED, VECTOR, Code, threaded
+from space.code import SERIAL, UNROLLED, VECTOR, Code, threaded
 from space.cpu import Cpu
 from space.intrinsics.intrinsic import as_bits
 from space.intrinsics.matcher import narrowed
@@ -93,34 +95,93 @@ class Panels:
     """The right operand as `[batch, column tile, steps, vectors]`: one stream for each tile."""
 
     buffer: Buffer
-    tiling: Tiling
     batch: list[Axis]
+    steps: list[Axis]
     first_tile: Expr
 
     def at(self, point: Point, tile: Expr, place: Expr) -> Expr:
         """`point` has the batch and the steps; `place` counts elements within one step."""
-        batch = [point[axis.var] for axis in self.batch]
-        steps = [point[axis.var] for axis in self.tiling.steps]
+        batch, steps = ([point[axis.var] for axis in axes] for axes in (self.batch, self.steps))
         return ex.load(self.buffer, [*batch, tile - self.first_tile, *steps, place])
+
+
+class NarrowPanels:
+    """A weight at its stored size: panels of each value that its formula reads."""
+
+    def __init__(self, code: Code, tiling: Tiling) -> None:
+        view, self._tiling = tiling.view, tiling
+        self._panels = {
+            StructuralKey(read): _pack(
+                code, tiling, read, ex.axes_in(read, view.batch), ex.axes_in(read, tiling.steps)
+            )
+            for read in view.stored_values
+        }
+        formula = view.right.operand.formula
+        self._formula = _for_dot(tiling, formula, tiling.dot.right) if tiling.dot else formula
+        self.dtype = ex.dtype_of(self._formula)
+
+    def widen(self, code: Code, point: Point, tile: Expr, target: Callable[[Expr], Expr]) -> None:
+        """Write the vectors of one step. `target` says where each element of them goes."""
+        tiling, size = self._tiling, self._tiling.lanes * self._tiling.depth
+        with (
+            code.loop("vector", tiling.vectors, UNROLLED) as vector,
+            code.loop("lane", size, VECTOR) as lane,
+        ):
+            place = vector * size + lane
+            value = ex.rewrite(
+                self._formula,
+                TensorLoad,
+                lambda read: self._panels[StructuralKey(read)].at(point, tile, place),
+            )
+            column = {tiling.view.column.var: tiling.column_start(tile, vector) + lane}
+            code.store(target(place), ex.substitute(value, point | column))
+
+    def widen_block(self, code: Code, fixed: Point, first_tile: Expr) -> Panels:
+        tiling = self._tiling
+        *outer, last = steps = tiling.steps
+        shape = [
+            tiling.tiles_per_block,
+            *(axis.extent for axis in steps),
+            tiling.width * tiling.depth,
+        ]
+        panels = Panels(code.allocate("panels", shape, self.dtype), [], steps, first_tile)
+        with (
+            code.loop("tile", tiling.tiles_per_block) as number,
+            code.when(first_tile + number < tiling.column_tiles),
+            code.grid(outer) as at,
+            code.grid([last], UNROLLED if last.extent <= 8 else SERIAL) as within,
+        ):
+            point, tile = fixed | at | within, first_tile + number
+            self.widen(code, point, tile, lambda place: panels.at(point, tile, place))
+        return panels
 
 
 def stage_panels(code: Code, tiling: Tiling, block: tuple[Point, Expr] | None = None) -> Panels:
     """Pack all of the right operand, or one `block`: a point of the batch, and a first tile."""
+    value = tiling.view.right.operand.formula
+    if tiling.dot is not None:
+        value = _for_dot(tiling, value, tiling.dot.right)
+    return _pack(code, tiling, value, [] if block else tiling.view.batch, tiling.steps, block)
+
+
+def _pack(
+    code: Code,
+    tiling: Tiling,
+    value: Expr,
+    batch: list[Axis],
+    steps: list[Axis],
+    block: tuple[Point, Expr] | None = None,
+) -> Panels:
     view, dot = tiling.view, tiling.dot
     fixed, first_tile = block or ({}, 0)
-    batch = [] if block else view.batch
     tile = Axis.named("tile", tiling.tiles_per_block if block else tiling.column_tiles)
-    value = view.right.operand.formula
-    lane_step, depth_step = 1, 0
-    if dot is not None:
-        value = _for_dot(tiling, value, dot.right)
-        lane_step, depth_step = dot.intrinsic.steps(dot.right)
+    lane_step, depth_step = dot.intrinsic.steps(dot.right) if dot else (1, 0)
     once = view.right.constant and block is None
-    shape = [axis.extent for axis in (*batch, tile, *tiling.steps)] + [tiling.width * tiling.depth]
+    shape = [axis.extent for axis in (*batch, tile, *steps)] + [tiling.width * tiling.depth]
     buffer = (code.packed_buffer if once else code.allocate)("panels", shape, ex.dtype_of(value))
-    panels, code = Panels(buffer, tiling, batch, first_tile), code.packing if once else code
+    panels, code = Panels(buffer, batch, steps, first_tile), code.packing if once else code
 
-    shared, serial = [tile, *batch], tiling.steps
+    shared, serial = [tile, *batch], steps
     if block is not None:  # walk the source in its own order
         shared, serial = [], [*serial, tile] if view.right.column_step == 1 else [tile, *serial]
     parallel = threaded(block is None and tiling.threads > 1)
@@ -135,7 +196,7 @@ def stage_panels(code: Code, tiling: Tiling, block: tuple[Point, Expr] | None = 
         own_tile = first_tile + point[tile.var]
         live = lane if tiling.live_lanes == tiling.lanes else ex.least(lane, tiling.live_lanes - 1)
         source = point | {view.column.var: tiling.column_start(own_tile, vector) + live}
-        if dot is not None:
+        if dot is not None and dot.axis.var in point:
             source[dot.axis.var] = point[dot.axis.var] * dot.depth + deep
         place = vector * tiling.lanes * tiling.depth + lane * lane_step + deep * depth_step
         code.store(panels.at(point, own_tile, place), ex.substitute(value, source))

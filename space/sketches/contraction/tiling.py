@@ -14,6 +14,8 @@ from space.analysis.expressions import Axis, Expr
 from space.sketches.contraction.orientation import Dot, Orientation
 from space.sketches.sketch import ceil_div
 
+_SMALL_BYTES = 64 << 10
+
 
 @dataclass
 class Tiling:
@@ -33,7 +35,9 @@ class Tiling:
     unroll: int = 1
     # Or in place, "skipping" its padding; or a copy: "shared" by the threads, or for each "block".
     left: str = "direct"
-    right: str = "direct"  # or "shared" as a box, or as panels: "panels", "block"
+    # Or "shared" as a box, or as panels: all "panels" at once, or those of each "block". A weight
+    # that stays narrow is widened "in_registers", or "by_block".
+    right: str = "direct"
     prefetch: bool = False
 
     @property
@@ -83,6 +87,17 @@ class Tiling:
     @property
     def depth(self) -> int:
         return self.dot.depth if self.dot else 1
+
+    @property
+    def keeps_weights_narrow(self) -> bool:
+        """Whether panels of the right operand would be much larger than what it is stored as."""
+        view, dot = self.view, self.dot
+        element_bytes = ex.bytes_of(ex.buffer_dtype(dot.right)) if dot else view.sum_bytes
+        wide_bytes = element_bytes * ex.points([*view.batch, view.column, *view.found.reduce_axes])
+        if not view.stored_values or wide_bytes < max(_SMALL_BYTES, 1.5 * view.stored_bytes):
+            return False
+        # One instruction's operand must be whole elements, one after the other.
+        return dot is None or (view.right.operand.is_stored and dot.axis.extent % dot.depth == 0)
 
     @property
     def steps(self) -> list[Axis]:

@@ -13,7 +13,7 @@ from space.analysis.expressions import Axis, Buffer, Expr
 from space.code import UNROLLED, VECTOR, Code, threaded
 from space.cpu import Cpu
 from space.sketches.contraction.costs import rolls_epilogue
-from space.sketches.contraction.staging import Panels, Point, stage_box, stage_panels
+from space.sketches.contraction.staging import NarrowPanels, Panels, Point, stage_box, stage_panels
 from space.sketches.contraction.tiling import Tiling
 from space.sketches.sketch import ceil_div
 
@@ -39,6 +39,8 @@ class Writer:
         self._left: Callable[[Point], Expr] = self._in_place(self.view.left.operand.formula)
         self._right: Callable[[Point], Expr] = self._in_place(self.view.right.operand.formula)
         self._panels: Panels | None = None
+        self._result = self.found.epilogue
+        self._narrow: NarrowPanels | None = None
         self._inside: list[Expr] = []  # the conditions under which a tap is not padding
 
     @staticmethod
@@ -55,6 +57,8 @@ class Writer:
             self._right = stage_box(code, tiling, view.right, self.cpu)
         if tiling.right == "panels":
             self._panels = stage_panels(code, tiling)
+        if tiling.keeps_weights_narrow:
+            self._narrow = NarrowPanels(code, tiling)
         row_block = Axis.named("row_block", tiling.row_blocks)
         column_block = Axis.named("column_block", tiling.column_blocks)
         rows = [*view.outer_rows, row_block]
@@ -78,6 +82,8 @@ class Writer:
             self._left = stage_box(code, tiling, view.left, self.cpu, ranges)
         if tiling.right == "block":
             self._panels = stage_panels(code, tiling, (fixed, first_tile))
+        if tiling.right == "by_block" and self._narrow:
+            self._panels = self._narrow.widen_block(code, fixed, first_tile)
         column = Axis.named("column_tile", tiling.tiles_per_block)
         run, row_tile = Axis.named("run", tiling.runs), Axis.named("row_tile", tiling.row_tiles)
         order = [column, run, row_tile] if tiling.inner == "rows" else [run, row_tile, column]
@@ -200,6 +206,18 @@ class Writer:
 
     def _update(self, tile: _Tile, sums: Buffer, step: Point, inside: list[Expr]) -> None:
         code, tiling, dot = self.code, self.tiling, self.tiling.dot
+        panels = self._panels
+        if tiling.right == "in_registers" and self._narrow:
+            vectors = code.allocate(
+                "widened", [1, tiling.width * tiling.depth], self._narrow.dtype, "local"
+            )
+            panels = Panels(vectors, [], [], tile.column_tile)
+            self._narrow.widen(
+                code,
+                tile.row(0) | step,
+                tile.column_tile,
+                lambda place: ex.load(vectors, [0, place]),
+            )
         with (
             code.loop("row", tile.rows, UNROLLED) as row,
             code.when(_all(inside, tile.row(row) | step)),
@@ -212,8 +230,8 @@ class Writer:
             total = ex.load(sums, [row, place])
             right = (
                 self._right(point)
-                if self._panels is None
-                else self._panels.at(point, tile.column_tile, place * tiling.depth)
+                if panels is None
+                else panels.at(point, tile.column_tile, place * tiling.depth)
             )
             if dot is None:
                 code.store(total, total + self._left(point) * right)
@@ -224,6 +242,7 @@ class Writer:
 
     def _epilogue(self, tile: _Tile, sums: Buffer) -> None:
         code, tiling = self.code, self.tiling
+        self._result = code.with_scalars_read(self.found.epilogue)
         if not rolls_epilogue(tiling):
             with self._each_sum(tile, tiling.live_lanes) as (row, vector, lane, _):
                 self._store(tile, sums, row, vector, lane)
@@ -255,9 +274,7 @@ class Writer:
             found.total: ex.load(sums, [row, vector * tiling.lanes + lane]),
         }
         with self.code.when(found.guard is True or ex.substitute(found.guard, point)):
-            self.code.store(
-                ex.substitute(found.target, point), ex.substitute(found.epilogue, point)
-            )
+            self.code.store(ex.substitute(found.target, point), ex.substitute(self._result, point))
 
 
 def _all(conditions: list[Expr], point: Point) -> Expr:

@@ -12,6 +12,7 @@ from tasks.graph.converters import (  # noqa: F401
     gathers,
     norms,
     pools,
+    quantized,
     reductions,
     resize,
     sampling,

@@ -79,8 +79,12 @@ def _activated(node: Node, y: relax.Expr, parameters: list[float]) -> relax.Expr
 @family.converts("Conv", limits="1 to 3 spatial axes")
 def _conv(node: Node) -> relax.Expr:
     x, weights = node.input(0), node.input(1)
+    return _with_bias(node, convolution(node, x, weights), x.ty.ndim - 2)
+
+
+def convolution(node: Node, x: relax.Expr, weights: relax.Expr) -> relax.Call:
     windows = windows_of(node, x, _taps(node, weights))
-    y = getattr(op.nn, f"conv{len(windows)}d")(
+    return getattr(op.nn, f"conv{len(windows)}d")(
         x,
         weights,
         strides=[window.stride for window in windows],
@@ -89,7 +93,6 @@ def _conv(node: Node) -> relax.Expr:
         groups=node.attribute("group", 1),
         out_dtype=_out_dtype(node, x),
     )
-    return _with_bias(node, y, len(windows))
 
 
 @family.converts("FusedConv", domain=MICROSOFT)

@@ -17,8 +17,11 @@ _UPDATES = {"none": "update", "add": "add", "mul": "mul", "max": "max", "min": "
 
 @family.converts("Gather")
 def _gather(node: Node) -> relax.Expr:
-    table, indices = node.inputs()
-    shape, axis = ex.shape_of(table), node.attribute("axis") % table.ty.ndim
+    return gather(node, node.input(0), node.input(1), node.attribute("axis"))
+
+
+def gather(node: Node, table: relax.Expr, indices: relax.Expr, axis: int) -> relax.Expr:
+    shape, axis = ex.shape_of(table), axis % table.ty.ndim
     if ex.is_scalar(indices):  # a slice can be read in place, even by a contraction
         require_within(node.graph, indices, shape[axis], node.name)
         index = int(ex.array_of(indices)) % shape[axis]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -15,6 +16,8 @@ from tasks.graph.indexing import guarded
 
 # A constant, a variable, a tuple for a sequence, or an array of a type that no kernel takes.
 Value = Any
+
+_FLOAT_OPSET = 13  # of the operators that ONNX Runtime's quantized ones stand for
 
 
 class Node:
@@ -39,11 +42,7 @@ class Node:
         self._operands, self._wanted = operands, wanted
         self._formals = [formal.name for formal in schema.inputs] if schema else []
         self._attributes = {given.name: _plain(given) for given in proto.attribute}
-        self._defaults = {
-            key: _plain(formal.default_value)
-            for key, formal in (schema.attributes if schema else {}).items()
-            if formal.default_value.type
-        }
+        self._defaults = _defaults(schema) if schema else {}
         self._read: set[int | str] = set()
 
     def attribute(self, key: str, default: Any = None) -> Any:
@@ -57,6 +56,22 @@ class Node:
 
     def has(self, position: int) -> bool:
         return position < len(self._operands) and self._operands[position] is not None
+
+    def is_unusual(self, position: int) -> bool:
+        """Whether that input is a constant of a type that no kernel takes, such as int4."""
+        return isinstance(self._operand(position), np.ndarray)
+
+    def standing_for(self, operator: str, operands: Sequence[Value | None]) -> Node:
+        """This node's attributes and outputs, on another operator and other inputs."""
+        other = copy.copy(self)
+        other.operator, other._operands, other._formals = operator, operands, []
+        if onnx.defs.has(operator):
+            schema = onnx.defs.get_schema(operator, self.attribute("opset", _FLOAT_OPSET))
+            other.version, other._defaults = (
+                schema.since_version,
+                _defaults(schema) | self._defaults,
+            )
+        return other
 
     def wants(self, position: int) -> bool:
         """Whether anything reads this output."""
@@ -116,6 +131,13 @@ class Node:
 
     def _describe(self, position: int) -> str:
         return f"input {self._formals[position] if position < len(self._formals) else position!r}"
+
+
+def _defaults(schema: onnx.defs.OpSchema) -> dict[str, Any]:
+    formals = schema.attributes.items()
+    return {
+        key: _plain(formal.default_value) for key, formal in formals if formal.default_value.type
+    }
 
 
 def _plain(attribute: onnx.AttributeProto) -> Any:
