@@ -36,7 +36,8 @@ check: $(INSTALLED)
 	$(BIN)/lint-imports
 
 # About two hours, on a machine with nothing else to do. Each module also runs alone.
-BENCHMARKS := resnet workloads ansor tuning_curve search replay scale onnx_models database layer_lists cluster
+BENCHMARKS := resnet workloads ansor tuning_curve search replay scale onnx_models onnx_nodes \
+	serving database layer_lists cluster
 
 bench: $(INSTALLED)
 	for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name || exit; done

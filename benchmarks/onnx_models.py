@@ -163,7 +163,8 @@ def print_tasks(model: Model, path: Path, inputs: Inputs) -> None:
 
 def built(files: Files, seconds: int, db: Path, folder: Path) -> Model:
     np.savez(samples := folder / "samples.npz", **files.inputs)
-    options, library = (f"--samples={samples}", f"--db={db}"), folder / "model.so"
+    shapes = (f"--shape={key}={'x'.join(map(str, x.shape))}" for key, x in files.inputs.items())
+    options, library = (*shapes, f"--samples={samples}", f"--db={db}"), folder / "model.so"
     if seconds:
         command = tune_command(files.model, *options, f"--time={seconds}s")
         subprocess.run(command, stdout=subprocess.DEVNULL, check=True)

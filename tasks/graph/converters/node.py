@@ -65,7 +65,7 @@ class Node:
         """This node's attributes and outputs, on another operator and other inputs."""
         other = copy.copy(self)
         other.operator, other._operands, other._formals = operator, operands, []
-        if onnx.defs.has(operator):
+        if onnx.defs.has(operator, _FLOAT_OPSET):
             schema = onnx.defs.get_schema(operator, self.attribute("opset", _FLOAT_OPSET))
             other.version, other._defaults = (
                 schema.since_version,
