@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from space import vector_math
-from space.analysis import contraction
+from space.analysis import blocks, contraction
 from space.analysis import expressions as ex
 from space.analysis.groups import Group, Grouping, stage_of
 from space.analysis.stages import Compute, Routine
@@ -101,6 +101,7 @@ class Space:
         computes = [stage for stage in workload.stages if isinstance(stage, Compute)]
         self._has_vector_math = vector_math.applies_to([stage.formulas for stage in computes])
         self._sketches = functools.cache(self._find_sketches)
+        self._in_blocks = functools.cache(self._find_sum_in_blocks)
         self._runs = functools.cache(self._find_runs)
         self._rows = functools.cache(lambda stages, private: Rows(stages, set(private), cpu))
 
@@ -186,6 +187,8 @@ class Space:
             return next(s for s in sketches if s.name == name).plan(decisions.at(position))
 
         stages = tuple(map(stage_of, run))
+        if len(run) == 2 and (joined := self._in_blocks(*run)) is not None:
+            return [plan(stages[1].position, [joined])]
         choose = decisions.at(stages[0].position)
         if len(run) > 1 and choose("row_by_row", (True, False)):
             rows = self._rows(stages, private)
@@ -219,10 +222,22 @@ class Space:
                 return [tensorized] if self._extensions.only else [*sketches, tensorized]
         return sketches
 
+    def _find_sum_in_blocks(self, inner: Group | Routine, outer: Group | Routine) -> Sketch | None:
+        if not (isinstance(inner, Group) and isinstance(outer, Group)):
+            return None
+        between, workload = inner.stage.output, self.workload
+        if between in workload.params or sum(between in s.reads for s in workload.stages) > 1:
+            return None
+        if (found := blocks.recognize(inner, outer)) is None:
+            return None
+        intrinsics = [*self._own_intrinsics, *builtin.for_cpu(self.cpu)]
+        sketch = ContractionSketch(found, self.cpu, workload.constant_buffers, intrinsics)
+        return sketch if sketch.views else None
+
     def _find_runs(
         self, inlined: frozenset[int]
     ) -> list[tuple[list[Group | Routine], frozenset[ex.Buffer]]]:
-        """Neighbours that could be computed row by row, with the buffers that only they read."""
+        """Neighbours that could share their loops, with the buffers that only they read."""
         groups = self._grouping.groups(inlined)
         runs: list[list[Group | Routine]] = []
         for group in groups:
@@ -245,6 +260,8 @@ class Space:
         ]
 
     def _continues(self, run: Sequence[Group | Routine], group: Group | Routine) -> bool:
+        if len(run) == 1 and self._in_blocks(run[0], group) is not None:
+            return True
         members = [member for member in (*run, group) if isinstance(member, Group)]
         if len(members) <= len(run) or len(run) >= _MOST_FUSED_STAGES:
             return False

@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from tvm import tirx
-from tvm.ir import TensorLoad
 
 from space.analysis import expressions as ex
 from space.analysis.expressions import Axis, Expr, Var
@@ -58,8 +57,7 @@ def merged(
     same address once buffers are flat.
     """
     addresses = [ex.address(access) for access in ex.loads(formulas)]
-    blanked = ex.rewrite(formulas, TensorLoad, lambda access: tirx.Var("read", access.ty))
-    used_as_values = ex.variables(blanked)
+    used_as_values = ex.variables_outside_loads(formulas)
 
     def adjoin(outer: Axis, inner: Axis) -> bool:
         if {outer.var, inner.var} & used_as_values or (outer.stop, inner.stop) != (None, None):

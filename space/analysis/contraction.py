@@ -84,6 +84,15 @@ class Operand:
 
 
 @dataclass(frozen=True, eq=False)
+class Blocks:
+    """At each point of the outer `axes`, the products give `subtotal` and the sum gains `term`."""
+
+    axes: tuple[Axis, ...]
+    subtotal: Var
+    term: Expr
+
+
+@dataclass(frozen=True, eq=False)
 class Contraction:
     """`target = epilogue(total)`, where `total` sums the operands' product over `reduce_axes`."""
 
@@ -94,19 +103,35 @@ class Contraction:
     epilogue: Expr
     target: Expr
     guard: Expr = True  # false at points of the axes that lie outside the output
+    blocks: Blocks | None = None
 
     @property
     def dtype(self) -> str:
         return ex.dtype_of(self.total)
 
+    @property
+    def block_axes(self) -> tuple[Axis, ...]:
+        return self.blocks.axes if self.blocks else ()
+
     def as_stage(self) -> Compute:
+        """For an intrinsic to be matched with. Of a sum in blocks, it is one block's."""
         term = tirx.Mul(*(operand.formula for operand in self.operands))
-        sums = Reduction(self.reduce_axes, tirx.Add, tirx.const(0, self.dtype), term, self.total)
+        total = self.blocks.subtotal if self.blocks else self.total
+        axes = tuple(axis for axis in self.reduce_axes if axis not in self.block_axes)
+        sums = Reduction(axes, tirx.Add, tirx.const(0, ex.dtype_of(total)), term, total)
         return Compute(0, "contraction", self.axes, self.target, self.epilogue, sums)
 
 
 def recognize(group: Group) -> Contraction | None:
     """The group as a contraction, if it sums a product and has an axis to put in vectors."""
+    if (found := as_contraction(group)) is None:
+        return None
+    while (skipping := _skip_zeros(found)) is not None:
+        found = skipping
+    return _merge_axes(found)
+
+
+def as_contraction(group: Group, blocks: Blocks | None = None) -> Contraction | None:
     stage, sums = group.shallow, group.shallow.reduction
     if sums is None or sums.combine is not tirx.Add or not stage.axes or not sums.axes:
         return None
@@ -124,17 +149,17 @@ def recognize(group: Group) -> Contraction | None:
     epilogue = stage.value
     if not _is_zero(sums.start):
         epilogue = ex.substitute(epilogue, {sums.total: sums.total + group.expand(sums.start)})
-    found = Contraction(stage.axes, sums.axes, (left, right), sums.total, epilogue, stage.target)
-    while (skipping := _skip_zeros(found)) is not None:
-        found = skipping
-    return _merge_axes(found)
+    operands = left, right
+    return Contraction(
+        stage.axes, sums.axes, operands, sums.total, epilogue, stage.target, blocks=blocks
+    )
 
 
 def _quantized_factors(stage: Compute, group: Group) -> list[Expr]:
-    """The floats that are formulas over stored integers. Their blocks and nibbles become axes."""
+    """A float sum's formulas over stored integers. Their blocks and nibbles become axes."""
     assert stage.reduction is not None
     term = stage.reduction.term
-    if not isinstance(term, tirx.Mul) or "float" not in ex.dtype_of(term):
+    if not isinstance(term, tirx.Mul) or "float" not in stage.reduction.dtype:
         return []
     return [factor for factor in map(group.expand, (term.a, term.b)) if reads_integers(factor)]
 

@@ -114,6 +114,11 @@ def variables(node: Any) -> set[Var]:
     return set(find(node, tirx.Var))
 
 
+def variables_outside_loads(node: Any) -> set[Var]:
+    """The variables that are used as values, and not only as indices."""
+    return variables(rewrite(node, TensorLoad, lambda access: tirx.Var("read", access.ty)))
+
+
 def axes_in(node: Any, axes: Iterable[Axis]) -> list[Axis]:
     used = variables(node)
     return [axis for axis in axes if axis.var in used]

@@ -133,19 +133,19 @@ def stage_of(group: Group | Routine) -> Stage:
     return group.stage if isinstance(group, Group) else group
 
 
-def _only_read(stage: Compute, source: Buffer) -> Expr | None:
+def only_read(stage: Compute, source: Buffer) -> Expr | None:
     first, *others = [access for access in stage.loads if access.source.same_as(source)]
     return first if all(tvm_ffi.structural_equal(first, other) for other in others) else None
 
 
 def _reads_once(reader: Compute, stage: Compute) -> bool:
-    once = _only_read(reader, stage.output) is not None
+    once = only_read(reader, stage.output) is not None
     return once and ex.points(reader.all_axes) <= ex.points(stage.axes)
 
 
 def _follows(stage: Compute, source: Buffer) -> bool:
     """Whether each element of `source` goes into exactly one element of the elementwise `stage`."""
-    access = _only_read(stage, source)
+    access = only_read(stage, source)
     if stage.reduction or access is None:
         return False
     if not all(isinstance(extent, tirx.IntImm) for extent in source.ty.shape):
@@ -158,7 +158,7 @@ def _joined(group: Group, tail: Compute) -> Group:
     """The reduction with `tail` as its epilogue, at the place of `tail`."""
     head = group.shallow
     assert head.reduction is not None
-    total, access = head.reduction.total, _only_read(tail, head.output)
+    total, access = head.reduction.total, only_read(tail, head.output)
     assert access is not None
     pairs = zip(access.indices, head.target.indices, strict=True)
     renamed = {theirs: ours for theirs, ours in pairs if isinstance(theirs, tirx.Var)}

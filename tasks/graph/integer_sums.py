@@ -12,13 +12,19 @@ from __future__ import annotations
 
 import math
 
+import numpy as np
 import tvm
 from tvm import relax
 from tvm.relax import op
 
 from tasks.graph import expressions as ex
 from tasks.graph.graph import Graph
-from tasks.graph.quantized_operators import dequantize_linear
+from tasks.graph.quantized_operators import (
+    block_matmul,
+    dequantize_linear,
+    nibbles,
+    quantize_linear,
+)
 
 BYTES = ("int8", "uint8")
 _LARGEST_PRODUCT = 255 * 255
@@ -117,6 +123,26 @@ def _convolution(
         windows = _in_int32(layer, op.sum(_wide(x), [1], keepdims=True), taps)
         sums = op.subtract(sums, op.multiply(windows, _wide(along_channels(w0, x))))
     return sums
+
+
+def products_in_blocks(
+    x: relax.Expr, w: np.ndarray, w0: np.ndarray, w_scales: relax.Expr
+) -> relax.Expr | None:
+    """Quantizes each block of the floats `x`, [m, block, k], to multiply it by `w` in integers.
+
+    None if `w - w0`, [n, block, k], is no signed byte.
+    """
+    signed = w.astype(np.int16) - w0
+    if not -128 <= signed.min() <= signed.max() < 128:
+        return None
+    weights = ex.constant(signed, "int8")
+    if w.max() < 16:
+        weights = op.astype(op.subtract(nibbles(w, 2), ex.constant(w0, "uint8")), "int8")
+    offsets = 128 * signed.sum(2, np.int32)
+    stored = ex.constant(offsets, "int16" if np.abs(offsets).max() < 2**15 else "int32")
+    scales = op.divide(op.max(op.abs(x), [2], keepdims=True), ex.like(x, 127))
+    values = quantize_linear(x, scales, ex.constant(128, "uint8"))
+    return block_matmul(values, ex.reshape(scales, ex.shape_of(x)[:2]), weights, stored, w_scales)
 
 
 def along_channels(vector: relax.Expr, image: relax.Expr) -> relax.Expr:

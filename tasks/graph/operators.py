@@ -38,7 +38,7 @@ STEPS = _names("""
     equal not_equal greater greater_equal less less_equal
 """)
 
-_CONTRACTIONS = CONVOLUTIONS | TRANSPOSED_CONVOLUTIONS | {"matmul", "einsum"}
+_CONTRACTIONS = CONVOLUTIONS | TRANSPOSED_CONVOLUTIONS | {"matmul", "block_matmul", "einsum"}
 MOVES = _names("reshape permute_dims strided_slice broadcast_to pad nibbles")
 _GATHERS = _names("take gather_elements concat tile repeat flip resize2d")
 

@@ -212,10 +212,8 @@ def pack_nibbles(graph: Graph, call: relax.Call) -> relax.Expr | None:
         return None
     # The two halves of a byte should be terms of one sum. The last axis rarely is one of those.
     axis = max(axes, key=lambda axis: (axis < values.ndim - 1, axis))
-    along = np.moveaxis((values - lowest).astype(np.uint8), axis, 0)
-    packed = ex.constant(np.moveaxis(along[0::2] | along[1::2] << 4, 0, axis), "uint8")
     zero_point = weight.zero_point
     if lowest:
         shifted = ex.array_of(zero_point).astype(np.int32) - lowest
         zero_point = ex.constant(shifted, "int8" if shifted.max() < 128 else "int32")
-    return dequantize_linear(nibbles(packed, axis), weight.scale, zero_point)
+    return dequantize_linear(nibbles(values - lowest, axis), weight.scale, zero_point)

@@ -8,6 +8,8 @@ floats. Here scales and zero points broadcast, so that they cover blocks too.
     dequantize_linear(q, scale, zero_point)   (q - zero_point) * scale
     range_scale(low, high)                    the scale at which a byte spans that range
     nibbles(q, axis)                          each byte as two values, the low half first
+    block_matmul(x, xs, w, offsets, ws)       [m, n] of [m, block, k] and [n, block, k]: the sum
+                                              over blocks of (x . w - offsets) * xs * ws
 """
 
 from __future__ import annotations
@@ -115,14 +117,45 @@ def _legalize_nibbles(builder: relax.BlockBuilder, call: relax.Call) -> relax.Ex
     return builder.call_te(unpacked, call.args[0], primfunc_name_hint="nibbles")
 
 
+def _block_matmul_type(call: relax.Call) -> relax.Type:
+    return relax.TensorType([ex.shape_of(call.args[i])[0] for i in (0, 2)], "float32")
+
+
+def _block_matmul(
+    x: te.Tensor, x_scales: te.Tensor, w: te.Tensor, offsets: te.Tensor, w_scales: te.Tensor
+) -> te.Tensor:
+    (rows, blocks, size), columns = x.shape, w.shape[0]
+    k, block = te.reduce_axis((0, size), "k"), te.reduce_axis((0, blocks), "block")
+
+    def exact(i: tirx.Var, j: tirx.Var, b: tirx.Var) -> tirx.Expr:
+        return te.sum(x[i, b, k].astype("int32") * w[j, b, k].astype("int32"), k)
+
+    sums = te.compute((rows, columns, blocks), exact, "block_sums")
+
+    def scaled(i: tirx.Var, j: tirx.Var) -> tirx.Expr:
+        whole = sums[i, j, block] - offsets[j, block].astype("int32")
+        scale = x_scales[i, block] * w_scales[j, block].astype("float32")
+        return te.sum(whole.astype("float32") * scale, block)
+
+    return te.compute((rows, columns), scaled, "block_matmul")
+
+
 quantize_linear = _elementwise("quantize_linear", _quantize, typed_like=2)
 requantize = _elementwise("requantize", _requantize, typed_like=1)
 dequantize_linear = _elementwise("dequantize_linear", _dequantize, typed_like=1)
 range_scale = _elementwise("range_scale", _range_scale, typed_like=0)
+block_matmul = _register(
+    "block_matmul",
+    _block_matmul_type,
+    lambda builder, call: builder.call_te(_block_matmul, *call.args),
+)
 _nibbles = _register("nibbles", _nibbles_type, _legalize_nibbles)
 
 
-def nibbles(packed: relax.Expr, axis: int) -> relax.Call:
+def nibbles(values: np.ndarray, axis: int) -> relax.Call:
+    """These values, all below 16, from a constant that holds two in each byte."""
+    along = np.moveaxis(values.astype(np.uint8), axis, 0)
+    packed = ex.constant(np.moveaxis(along[0::2] | along[1::2] << 4, 0, axis), "uint8")
     return _nibbles(packed, tirx.IntImm("int64", axis))
 
 

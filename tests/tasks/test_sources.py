@@ -129,6 +129,6 @@ def test_the_table_shows_names_as_text(write):
     assert "2x4, 4x3, 2x3" in result.stdout
 
 
-@pytest.mark.parametrize("options", [["--json", "--csv"], ["--shape", "x"], ["--shape", "x=1x0"]])
+@pytest.mark.parametrize("options", [["--json", "--csv"], ["--shape", "x"], ["--shape", "x=1x-1"]])
 def test_bad_usage(options):
     assert invoke("resnet18", *options).exit_code == 2

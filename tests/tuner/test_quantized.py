@@ -31,17 +31,16 @@ def whole(dtype, *shape):
     return rng.integers(limits.min, limits.max + 1, shape).astype(dtype)
 
 
-def n_bits(bits, depth, zero_points=None, rows=3):
-    blocks, columns = -(-depth // 32), 80
+def n_bits(bits, depth, zero_points=None, level=0, columns=80):
+    blocks = -(-depth // 32)
     weights = {"w": whole(u8, columns, blocks, 4 * bits), "s": scales(columns * blocks)}
     if zero_points is u8:
         weights["z"] = whole(u8, columns * -(-blocks * bits // 8))
     elif zero_points is f32:
         weights["z"] = normal(columns * blocks) + 8
-    node = f"MatMulNBits <K = {depth}, N = {columns}, bits = {bits}, block_size = 32>"
-    return Case(
-        17, f"y = {MS}{node} (x, {', '.join(weights)})", {"x": normal(rows, depth)}, weights
-    )
+    node = f"MatMulNBits <K = {depth}, N = {columns}, bits = {bits}, block_size = 32, "
+    node += f"accuracy_level = {level}>"
+    return Case(17, f"y = {MS}{node} (x, {', '.join(weights)})", {"x": normal(7, depth)}, weights)
 
 
 IMAGE, ROWS = {"x": whole(u8, 1, 4, 6, 6)}, {"x": whole(u8, 2, 3, 8)}
@@ -128,6 +127,8 @@ FLOATS = {
     "four_bits_ragged": n_bits(4, 75, u8),
     "four_bits_float_zero_points": n_bits(4, 64, f32),
     "eight_bits": n_bits(8, 64, u8),
+    "eight_bits_in_integers": n_bits(8, 64, level=4),
+    "four_bits_in_integers": n_bits(4, 75, u8, level=4),
 }
 # fmt: on
 
@@ -186,12 +187,10 @@ def test_a_static_network_passes_bytes_between_layers(tmp_path, unscheduled, for
     assert np.abs(ours - theirs).max() <= 0.03 * np.abs(theirs).max()
 
 
-def test_four_bit_weights_keep_their_size_in_the_library(tmp_path):
-    depth, columns = 2048, 1024
-    weights = {"w": whole(u8, columns, depth // 32, 16), "s": scales(columns * depth // 32)}
-    node = f"y = {MS}MatMulNBits <K = {depth}, N = {columns}, bits = 4, block_size = 32> (x, w, s)"
-    case = Case(17, node, {"x": normal(8, depth)}, weights)
-    model = case.compile(tmp_path)
-    np.testing.assert_allclose(model(case.inputs)[0], case.expected()[0], atol=1e-3)
+@pytest.mark.parametrize("level", [0, 4])
+def test_four_bit_weights_keep_their_size_in_the_library(tmp_path, level):
+    case = n_bits(4, 2048, level=level, columns=1024)
+    model, (expected,) = case.compile(tmp_path), case.expected()
+    np.testing.assert_allclose(model(case.inputs)[0], expected, atol=1e-3 * np.abs(expected).max())
     model.export(tmp_path / "model.so")
     assert (tmp_path / "model.so").stat().st_size < 1.3 * (tmp_path / "case.onnx").stat().st_size

@@ -16,7 +16,8 @@ def registers(tiling: Tiling, rows: int, vectors: int) -> int:
     if tiling.view.depthwise:  # each sum's input stays in a register for the next tap
         return 2 * rows * vectors
     scratch = tiling.dot.intrinsic.instructions > 1 if tiling.dot else 0
-    return rows * vectors + min(rows, vectors) + 1 + scratch
+    sums = rows * vectors * (2 if tiling.view.found.blocks else 1)
+    return sums + min(rows, vectors) + 1 + scratch
 
 
 def rolls_epilogue(tiling: Tiling) -> bool:
@@ -94,8 +95,9 @@ def _tiles(tiling: Tiling, cpu: Cpu, left_bytes: int, right_bytes: int) -> Nest:
     )
     height = tiling.run / tiling.row_tiles if tiling.two_heights else tiling.rows
     sums = height * tiling.vectors
+    is_integer = "int" in ex.dtype_of(view.left.operand.value)
     # Integers have no fused multiply-add, and their multiplication is slow.
-    each = tiling.dot.intrinsic.instructions if tiling.dot else 3 if "int" in found.dtype else 1
+    each = tiling.dot.intrinsic.instructions if tiling.dot else 3 if is_integer else 1
     left_loads = sums if view.depthwise else height
     in_place = tiling.left in ("direct", "skipping")
     widening = left_loads * (in_place and view.left.source_bytes != left_bytes)
@@ -104,6 +106,9 @@ def _tiles(tiling: Tiling, cpu: Cpu, left_bytes: int, right_bytes: int) -> Nest:
     )
     if tiling.right == "in_registers":  # about half of a formula's operations are free casts
         widening += tiling.vectors * math.ceil(view.right.operations / 2)
+    if found.blocks is not None:
+        steps_in_block = ex.points(tiling.steps) / ex.points(found.blocks.axes)
+        each += ex.operations(found.blocks.term) / steps_in_block
     wraps = tiling.crosses_lines
     step = Work(
         sums * each + widening, left_loads + tiling.vectors + tiling.prefetch, 0, 2 / tiling.unroll

@@ -54,7 +54,7 @@ class Orientation:
         constants: Set[Buffer],
         intrinsics: Sequence[Intrinsic],
     ) -> None:
-        self.found, self.column = found, column
+        self.found, self.column, self.constants = found, column, constants
         others = [axis for axis in found.axes if axis is not column]
 
         def shared_rows(operand: Operand) -> int:

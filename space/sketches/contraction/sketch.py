@@ -99,6 +99,10 @@ class ContractionSketch:
         if tiling.runs * tiling.row_tiles > 1 and tiling.tiles_per_block > 1:
             tiling.inner = choose("inner", ("rows", "columns"))
         steps = tiling.steps
+        if block_axes := tiling.view.found.block_axes:  # as much of one block as may be unrolled
+            extents = tuple(axis.extent for axis in steps[len(block_axes) :])
+            tiling.unroll = choose("unroll", _unrollings(extents, _MOST_UNROLLED_FMAS)[-1:])
+            return
         panel_bytes = ex.points(steps) * tiling.width * 4
         # A slice of the panel that stays in the L1, or in the L2, while the rows pass by.
         sizes = (self._cpu.l2_bytes // 4, self._cpu.l1_bytes // 2)

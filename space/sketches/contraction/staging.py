@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tvm import tirx
 from tvm.ir import TensorLoad
@@ -162,6 +162,32 @@ def stage_panels(code: Code, tiling: Tiling, block: tuple[Point, Expr] | None = 
     if tiling.dot is not None:
         value = _for_dot(tiling, value, tiling.dot.right)
     return _pack(code, tiling, value, [] if block else tiling.view.batch, tiling.steps, block)
+
+
+def stage_block_term(code: Code, tiling: Tiling) -> Callable[[Point, Expr, Expr], Expr]:
+    """Pack the constants that scale a block. Gives its term at a point, a tile and a place."""
+    view, blocks = tiling.view, tiling.view.found.blocks
+    assert blocks is not None
+    known = {axis.var for axis in (view.column, *view.batch, *blocks.axes)}
+    panels = {
+        StructuralKey(read): _pack(
+            code, replace(tiling, dot=None), read, view.batch, list(blocks.axes)
+        )
+        for read in ex.loads(blocks.term)
+        if view.right.constant
+        and read.source in view.constants
+        and view.column.var in ex.variables(read)
+        and ex.variables(list(read.indices)) <= known
+    }
+
+    def term(point: Point, tile: Expr, place: Expr) -> Expr:
+        def packed(read: Expr) -> Expr:
+            own = panels.get(StructuralKey(read))
+            return read if own is None else own.at(point, tile, place)
+
+        return ex.substitute(ex.rewrite(blocks.term, TensorLoad, packed), point)
+
+    return term
 
 
 def _pack(

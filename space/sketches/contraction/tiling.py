@@ -96,8 +96,11 @@ class Tiling:
         wide_bytes = element_bytes * ex.points([*view.batch, view.column, *view.found.reduce_axes])
         if not view.stored_values or wide_bytes < max(_SMALL_BYTES, 1.5 * view.stored_bytes):
             return False
-        # One instruction's operand must be whole elements, one after the other.
-        return dot is None or (view.right.operand.is_stored and dot.axis.extent % dot.depth == 0)
+        if dot is None:
+            return True
+        # All elements of one instruction's operand must come from their values in the same way.
+        as_values = ex.variables_outside_loads(view.right.operand.formula)
+        return dot.axis.extent % dot.depth == 0 and not as_values & {dot.axis.var, view.column.var}
 
     @property
     def steps(self) -> list[Axis]:

@@ -9,11 +9,19 @@ from dataclasses import dataclass
 from tvm import tirx
 
 from space.analysis import expressions as ex
+from space.analysis.contraction import Blocks
 from space.analysis.expressions import Axis, Buffer, Expr
 from space.code import UNROLLED, VECTOR, Code, threaded
 from space.cpu import Cpu
 from space.sketches.contraction.costs import rolls_epilogue
-from space.sketches.contraction.staging import NarrowPanels, Panels, Point, stage_box, stage_panels
+from space.sketches.contraction.staging import (
+    NarrowPanels,
+    Panels,
+    Point,
+    stage_block_term,
+    stage_box,
+    stage_panels,
+)
 from space.sketches.contraction.tiling import Tiling
 from space.sketches.sketch import ceil_div
 
@@ -59,6 +67,8 @@ class Writer:
             self._panels = stage_panels(code, tiling)
         if tiling.keeps_weights_narrow:
             self._narrow = NarrowPanels(code, tiling)
+        if self.found.blocks is not None:
+            self._block_term = stage_block_term(code, tiling)
         row_block = Axis.named("row_block", tiling.row_blocks)
         column_block = Axis.named("column_block", tiling.column_blocks)
         rows = [*view.outer_rows, row_block]
@@ -118,20 +128,47 @@ class Writer:
 
     def _tile(self, tile: _Tile) -> None:
         code, tiling, dtype = self.code, self.tiling, self.found.dtype
-        sums = code.allocate("sums", [tile.rows, tiling.width], dtype, "local")
-        with self._each_sum(tile) as (row, _, _, place):
-            code.store(ex.load(sums, [row, place]), tirx.const(0, dtype))
+        sums = self._zeros(tile, dtype)
         if tiling.depth_blocks > 1:
             with code.when(tile.depth_block > 0), self._each_sum(tile) as (row, _, _, place):
                 code.store(ex.load(sums, [row, place]), tile.saved(row, place))
-        with self._reduction(tile) as (step, inside):
-            self._update(tile, sums, step, inside)
+        if self.found.blocks is None:
+            self._add_products(tile, sums, {})
+        else:
+            self._add_blocks(tile, sums, self.found.blocks)
         last = tiling.depth_blocks - 1
         if last > 0:
             with code.when(tile.depth_block < last), self._each_sum(tile) as (row, _, _, place):
                 code.store(tile.saved(row, place), ex.load(sums, [row, place]))
         with code.when(tile.depth_block >= last):
             self._epilogue(tile, sums)
+
+    def _zeros(self, tile: _Tile, dtype: str) -> Buffer:
+        sums = self.code.allocate("sums", [tile.rows, self.tiling.width], dtype, "local")
+        with self._each_sum(tile) as (row, _, _, place):
+            self.code.store(ex.load(sums, [row, place]), tirx.const(0, dtype))
+        return sums
+
+    def _add_products(self, tile: _Tile, sums: Buffer, block: Point) -> None:
+        with self._reduction(tile, block) as (step, inside):
+            self._update(tile, sums, step, inside)
+
+    def _add_blocks(self, tile: _Tile, sums: Buffer, blocks: Blocks) -> None:
+        with self.code.grid(blocks.axes) as block:
+            subtotals = self._zeros(tile, ex.dtype_of(blocks.subtotal))
+            self._add_products(tile, subtotals, block)
+            with self._each_sum(tile, self.tiling.live_lanes) as (row, vector, lane, place):
+                point = (
+                    tile.row(row)
+                    | block
+                    | {
+                        self.view.column.var: self.tiling.column_start(tile.column_tile, vector)
+                        + lane,
+                        blocks.subtotal: ex.load(subtotals, [row, place]),
+                    }
+                )
+                total = ex.load(sums, [row, place])
+                self.code.store(total, total + self._block_term(point, tile.column_tile, place))
 
     @contextlib.contextmanager
     def _each_sum(
@@ -146,16 +183,17 @@ class Writer:
             yield row, vector, lane, vector * self.tiling.lanes + lane
 
     @contextlib.contextmanager
-    def _reduction(self, tile: _Tile) -> Iterator[tuple[Point, list[Expr]]]:
+    def _reduction(self, tile: _Tile, block: Point) -> Iterator[tuple[Point, list[Expr]]]:
         """Gives the step, and the conditions on padding that differ between the tile's rows."""
         code, tiling, view = self.code, self.tiling, self.view
+        steps = [axis for axis in tiling.steps if axis.var not in block]
         unrolled, remaining = [], tiling.unroll
-        for axis in reversed(tiling.steps):
+        for axis in reversed(steps):
             unrolled.append(min(remaining, axis.extent))
             remaining //= unrolled[-1]
         unrolled.reverse()
-        step: Point = {}
-        inside, unknown = list(self._inside), {axis.var for axis in (view.along, *tiling.steps)}
+        step = dict(block)
+        inside, unknown = list(self._inside), {axis.var for axis in (view.along, *steps)}
 
         def skip_padding(known: Axis) -> None:
             unknown.discard(known.var)
@@ -164,7 +202,7 @@ class Writer:
             stack.enter_context(code.when(_all(decided, tile.row(0) | step)))
 
         with contextlib.ExitStack() as stack:
-            for number, (axis, inner) in enumerate(zip(tiling.steps, unrolled, strict=True)):
+            for number, (axis, inner) in enumerate(zip(steps, unrolled, strict=True)):
                 start, count = 0, axis.extent if axis.stop is None else axis.stop
                 if number == 0 and tiling.depth_blocks > 1:
                     count = ceil_div(axis.extent, tiling.depth_blocks)
@@ -179,7 +217,7 @@ class Writer:
                     skip_padding(axis)
             if tiling.prefetch:
                 self._prefetch(tile, step)
-            for axis, inner in zip(tiling.steps, unrolled, strict=True):
+            for axis, inner in zip(steps, unrolled, strict=True):
                 step[axis.var] += stack.enter_context(code.loop(axis.var.name, inner, UNROLLED))
                 skip_padding(axis)
             yield step, inside

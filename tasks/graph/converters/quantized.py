@@ -15,7 +15,7 @@ from tasks.graph.converters.contractions import convolution, product, scaled
 from tasks.graph.converters.gathers import gather
 from tasks.graph.converters.node import Node
 from tasks.graph.converters.table import CONVERTERS, MICROSOFT, Family
-from tasks.graph.integer_sums import integer_sums
+from tasks.graph.integer_sums import integer_sums, products_in_blocks
 from tasks.graph.quantized_operators import (
     Operator,
     dequantize_linear,
@@ -27,6 +27,7 @@ family = Family("Quantization")
 
 _LIMITS = "no 8-bit floats; 4-bit and 2-bit types only as weights"
 _QUANTIZED = {2: "uint8", 3: "int8", 4: "uint16", 5: "int16"}  # by ONNX's numbers for them
+_INT8_LEVEL = 4  # of MatMulNBits
 _FLOATS = {1: "float32", 10: "float16", 16: "bfloat16"}
 
 
@@ -299,12 +300,19 @@ def _linear_embedding(node: Node) -> relax.Expr:
 def _matmul_n_bits(node: Node) -> relax.Expr:
     a, columns, size = node.input(0), node.attribute("N"), node.attribute("block_size")
     blocks = -(-node.attribute("K") // size)
-    node.accept("accuracy_level")  # it is the least accuracy that will do
     values = _unpacked(node, 1, (columns, blocks * size))
     scale = node.emit(ex.reshape(node.input(2), (columns, blocks)))
-    zero_point = _block_zero_points(node, 3, (columns, blocks))
+    zero_point = _along(node, _block_zero_points(node, 3, (columns, blocks)), 0, None)
+    a = node.emit(_zero_padded(a, a.ty.ndim - 1, blocks * size))
+    # The level is the least accuracy that will do. Only the lowest is faster than float32.
+    if node.attribute("accuracy_level") == _INT8_LEVEL and not ex.is_float(zero_point):
+        *rows, _ = ex.shape_of(a)
+        x = node.emit(ex.reshape(op.astype(a, "float32"), (math.prod(rows), blocks, size)))
+        w, w0 = ex.array_of(values).reshape(columns, blocks, size), ex.array_of(zero_point)
+        if (y := products_in_blocks(x, w, w0[..., None] if w0.ndim else w0, scale)) is not None:
+            y = _biased(node, ex.reshape(y, (*rows, columns)), 5)
+            return op.astype(y, ex.dtype_of(a))
     weights = _in_blocks(node, dequantize_linear, values, (scale, zero_point), 1, size)
-    a = _zero_padded(a, a.ty.ndim - 1, blocks * size)
     return _biased(node, product(node, a, op.permute_dims(weights)), 5)
 
 
