@@ -107,7 +107,8 @@ HUGE = {
     "Tile": "e = Expand(one, pair) c = Tile(e, square)",
     "Range": "c = Range(one, far, one)",
     "broadcast": "r = ConstantOfShape(row) t = Transpose(r) c = Add(r, t)",
-    "many": " ".join(f"c{i} = ConstantOfShape(some)" for i in range(99)) + " c = Neg(c0)",
+    "many": " ".join(f"c{i} = ConstantOfShape(some)" for i in range(99))
+    + f" c = Sum({', '.join(f'c{i}' for i in range(99))})",
     "computed": "c = Expand(x, cube)",
 }
 _LIST_TASKS = """
