@@ -166,7 +166,7 @@ class _Partition:
         while pending:
             if self.graph.producer(source := pending.pop(), "take") is not None:
                 return True
-            if self.kinds[source] is Kind.ELEMENTWISE and source not in self.owners:
+            if self.kinds.get(source) is Kind.ELEMENTWISE and source not in self.owners:
                 operands = set(ex.tensors_in(self.graph.bindings[source]))
                 pending += [x for x in operands if len(self.readers.get(x, ())) == 1]
         return self.kinds[var] is Kind.GATHER

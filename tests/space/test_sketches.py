@@ -125,6 +125,11 @@ def sketches_on_offer(op, exact=False):
     return {name for knob in knobs if knob.name == "sketch" for name in knob.values}
 
 
+def test_winograd_transforms_its_weights_once():
+    space = space_of(layer_task(Layer("conv", Conv(square(14, 3), 64, 64))))
+    with_knobs(space, sketch="winograd", right="panels")
+
+
 def test_winograd_is_offered_only_where_it_applies():
     assert "winograd" in sketches_on_offer(Conv(square(14, 3), 32, 32, layout="nchw"))
     assert "winograd" not in sketches_on_offer(Conv(square(14, 3), 32, 32), exact=True)

@@ -80,12 +80,17 @@ class Orientation:
 
     @functools.cached_property
     def stored_values(self) -> list[Expr]:
-        """The reads of which a constant `right` is plain arithmetic, if it is."""
+        """The reads of which a constant `right` is plain arithmetic, if it is.
+
+        A formula that combines elements of one tensor, as Winograd's does, is a transform, and
+        belongs to the packing.
+        """
         formula = self.right.operand.formula
         reads = list({tvm_ffi.StructuralKey(read): read for read in ex.loads(formula)}.values())
         branches = any(ex.called(call) == "if_then_else" for call in ex.find(formula, Call))
         gathers = any(ex.loads(list(read.indices)) for read in reads)
-        return reads if self.right.constant and not (branches or gathers) else []
+        combines = len({read.source for read in reads}) < len(reads)
+        return reads if self.right.constant and not (branches or gathers or combines) else []
 
     @functools.cached_property
     def stored_bytes(self) -> int:
