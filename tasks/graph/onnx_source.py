@@ -14,6 +14,8 @@ from tasks.task import Task, merge
 from tuner.errors import InputError
 
 if TYPE_CHECKING:
+    from onnx import ModelProto
+
     from tasks.graph.onnx_parts import Part
     from tasks.graph.pieces import Cut
 
@@ -64,7 +66,9 @@ def read_onnx(
     axes: Axes | None = None,
     samples: Any = None,
     fallback: bool = True,
+    model: ModelProto | None = None,
 ) -> OnnxSource:
+    """For a `model` that is in memory already, `path` is only what messages call it."""
     try:
         from tasks.graph.onnx_file import input_types, load_model
         from tasks.graph.onnx_import import Importer  # noqa: F401 (it needs onnxruntime)
@@ -74,7 +78,7 @@ def read_onnx(
             f"{path}: reading ONNX needs onnx and onnxruntime; install tensor-tuner with its extra "
             "`onnx`, as in pip install '.[onnx]'."
         ) from error
-    model = load_model(path)
+    model = load_model(path) if model is None else model
     types = input_types(model.graph, shapes or {}, axes or {}, path)
     if samples is not None:
         samples = Samples(samples, {name: described(ty) for name, ty in types.items()})

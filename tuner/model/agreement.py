@@ -8,7 +8,7 @@ too. This one measure covers cancellation, near ties, and roundings that flip in
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -26,7 +26,9 @@ Values = Mapping[str, Any]
 _PRECISIONS = {"bfloat16": (2**-5, 2**-8), "float16": (2**-8, 2**-10), "float32": (1e-4, 2**-17)}
 _QUANTIZED_INSIDE = 2**-7  # about what one 8-bit step of an operand does to a sum
 _MOST_OVER_MEDIAN = 1e3  # what is larger, such as a mask's -1e9, says nothing of the rest
-_SEEDS, _MARGIN = (0, 1), 8
+# A seed and a sign. Each draw is used with both signs, so that one of the two flips a near tie.
+NOISE_DRAWS = ((0, 1), (0, -1), (1, 1), (1, -1))
+_MARGIN = 8
 _FLIPPED_SHARE = 0.05  # of the roundings to 8 bits, in a run with noise
 _LONGEST_RUN_S = 120.0  # a Loop may never end on drawn inputs
 
@@ -75,12 +77,12 @@ class Judge:
                 allowed = {x: self._allowed(part, inputs, x, expected[x]) for x in numeric}
 
                 def are_within(wanted: Values) -> bool:
-                    return all(_is_within(outputs[x], wanted[x], allowed[x]) for x in numeric)
+                    return all(is_within(outputs[x], wanted[x], allowed[x]) for x in numeric)
 
                 if are_within(expected) or (or_like and are_within(or_like)):
                     return True
-                for name, spread in self._spreads(part, inputs, expected, numeric).items():
-                    allowed[name] = allowed[name] + _MARGIN * spread
+                for name, results in self._noisy_results(part, inputs, expected, numeric).items():
+                    allowed[name] = allowed[name] + noise_allowance(expected[name], results)
                 return are_within(expected)
         except (Rejected, _Unspecified):
             return True
@@ -92,11 +94,7 @@ class Judge:
         share = self._precision(part)[0]
         if any(map(_quantizes_inside, part.nodes)):
             share = max(share, _QUANTIZED_INSIDE)
-        # Both sides approximate exp, erf and tanh, with an absolute error however small the result.
-        operands = (_scale(inputs[x]) for x in part.inputs if _is_float(inputs[x]))
-        floor = 1e-6 * min(max(operands, default=0), 16) + np.finfo(expected.dtype).tiny
-        sizes = np.abs(expected, dtype=np.promote_types(expected.dtype, np.float32))
-        return share * (np.nan_to_num(sizes, posinf=0) + _scale(expected)) + floor
+        return fixed_allowance(expected, [inputs[x] for x in part.inputs], share)
 
     def _precision(self, part: Part) -> tuple[float, float]:
         # Of the values that a node of ours gives, only bfloat16 and sequences have no type here.
@@ -105,26 +103,20 @@ class Judge:
         casts = (a.i for n in part.nodes if n.op_type == "Cast" for a in n.attribute)
         if onnx.TensorProto.BFLOAT16 in casts:
             dtypes.add("bfloat16")
-        return next((p for x, p in _PRECISIONS.items() if x in dtypes), _PRECISIONS["float32"])
+        return precision_of(dtypes)
 
-    def _spreads(
+    def _noisy_results(
         self, part: Part, inputs: Values, expected: Values, names: list[str]
-    ) -> dict[str, np.ndarray]:
-        """How far noise moves each element, plus how far it moves them on average."""
-        spreads = {name: np.zeros(expected[name].shape) for name in names}
+    ) -> dict[str, list[np.ndarray]]:
+        results: dict[str, list[np.ndarray]] = {name: [] for name in names}
         steps = [(node, Reference(step), step) for node, step in self._steps(part)]
-        # Each draw is used with both signs, so that one of the two flips a near tie.
-        for seed, sign in ((seed, sign) for seed in _SEEDS for sign in (1, -1)):
+        for seed, sign in NOISE_DRAWS:
             values = self._run_with_noise(part, steps, inputs, np.random.default_rng(seed), sign)
             for name in filter(values.__contains__, names):
                 if values[name].shape != expected[name].shape:
                     raise _Unspecified
-                spreads[name] = np.maximum(spreads[name], _gaps(values[name], expected[name]))
-        return {
-            name: x + np.sqrt(np.mean(_ordinary(x, expected[name]) ** 2))
-            for name, x in spreads.items()
-            if x.size
-        }
+                results[name].append(values[name])
+        return results
 
     def _steps(self, part: Part) -> Iterator[tuple[onnx.NodeProto, Part]]:
         """Each node that runs in a call, with what computes its constants."""
@@ -158,6 +150,29 @@ class Judge:
                 is_rounded = requantizes(node) and _is_numeric(x) and x.dtype.kind in "iu"
                 values[name] = _flipped(x, rng) if is_rounded and name not in part.outputs else x
         return values
+
+
+def precision_of(dtypes: Collection[str]) -> tuple[float, float]:
+    """The tolerance and the size of the noise, for nodes that compute in these types."""
+    return next((p for x, p in _PRECISIONS.items() if x in dtypes), _PRECISIONS["float32"])
+
+
+def fixed_allowance(expected: np.ndarray, inputs: Iterable[Any], share: float) -> np.ndarray:
+    """How far each element of a float result may be off."""
+    # Both sides approximate exp, erf and tanh, with an absolute error however small the result.
+    largest = max(map(_scale, filter(_is_float, inputs)), default=0)
+    floor = 1e-6 * min(largest, 16) + np.finfo(expected.dtype).tiny
+    sizes = np.abs(expected, dtype=np.promote_types(expected.dtype, np.float32))
+    return share * (np.nan_to_num(sizes, posinf=0) + _scale(expected)) + floor
+
+
+def noise_allowance(expected: np.ndarray, noisy: Iterable[np.ndarray]) -> np.ndarray:
+    """A multiple of how far noise moves each element, and of how far it moves them on average."""
+    spread = np.zeros(expected.shape)
+    for result in noisy:
+        spread = np.maximum(spread, _gaps(result, expected))
+    average = np.sqrt(np.mean(_ordinary(spread, expected) ** 2)) if spread.size else 0
+    return _MARGIN * (spread + average)
 
 
 def requantizes(node: onnx.NodeProto) -> bool:
@@ -206,7 +221,7 @@ def _flipped(rounded: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     return np.asarray(np.clip(rounded + steps, limits.min, limits.max), rounded.dtype)
 
 
-def _is_within(ours: Any, expected: np.ndarray, allowed: Any) -> bool:
+def is_within(ours: Any, expected: np.ndarray, allowed: Any) -> bool:
     if not _is_numeric(ours) or (ours.shape, ours.dtype) != (expected.shape, expected.dtype):
         return False
     if expected.dtype.kind == "f" and (np.abs(ours - expected) <= allowed).all():
