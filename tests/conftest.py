@@ -1,3 +1,8 @@
+from tuner.measure.startup import import_tvm_alone
+
+import_tvm_alone()  # so that only the tests of PyTorch wait for it
+
+
 def pytest_addoption(parser):
     parser.addoption("--graphs", type=int, default=24, help="how many random graphs of each kind")
 

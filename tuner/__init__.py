@@ -63,6 +63,8 @@ def __getattr__(name: str) -> Any:
         if name in names:
             if not module.startswith(("tuner.errors", "tuner.runtime")):  # these need no sibling
                 _refuse_shadows()
+            if module.startswith(("tasks", "tuner.model")):  # these import TVM
+                importlib.import_module("tuner.measure.startup").import_tvm_alone()
             globals()[name] = getattr(importlib.import_module(module), name)
             return globals()[name]
     raise AttributeError(f"module 'tuner' has no attribute {name!r}")

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, Self, TextIO
 
 from database import Filter, Record, Store, exporting, importing, pruning
+from tuner.measure.startup import import_tvm_alone
 
 if TYPE_CHECKING:
     from tvm.tirx import PrimFunc
@@ -95,6 +96,7 @@ class Database:
 
 
 def script_of(store: Store, record: Record) -> str:
+    import_tvm_alone()
     from tuner.search.lookup import program_of
 
     return program_of(store, record).script()

@@ -19,6 +19,7 @@ from tuner.errors import InputError
 from tuner.measure.job import Runner
 from tuner.measure.limits import check_size
 from tuner.measure.pool import LocalPool
+from tuner.measure.startup import import_tvm_alone
 from tuner.runtime import host
 from tuner.search.result import PHASES, Result
 from tuner.search.settings import LATE_S, Settings
@@ -94,6 +95,7 @@ def run(
 
         local = None if scheduler is not None else closing(LocalPool(threads))
         with _no_collections():  # while the workers start
+            import_tvm_alone()
             import database
             from tasks.task import merge
             from tuner.search.loop import Loop

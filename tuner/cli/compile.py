@@ -14,6 +14,7 @@ from tuner.cli.db_options import db_option
 from tuner.cli.output import HEADER, LIBRARY, cannot_write, check_output
 from tuner.cli.source import Axes, Shapes, input_options, together
 from tuner.errors import printable
+from tuner.measure.startup import import_tvm_alone
 
 if TYPE_CHECKING:
     from tuner.model.compiler import Compiled
@@ -73,7 +74,7 @@ def compile(
     database or TVM, and so does a C program, by the header that is written beside it.
     """
     output = checked_output(output or Path(f"{model.stem}.so"), location, model)
-    # These import TVM, which --help must not wait for.
+    import_tvm_alone()  # only here, as --help must not wait for it
     from database import Store
     from tasks.graph.onnx_source import read_onnx
     from tuner.model.compiler import Compiler

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import click
 
 from tuner.cli.source import Axes, Shapes, source_options
+from tuner.measure.startup import import_tvm_alone
 from tuner.runtime.table import format_table
 
 if TYPE_CHECKING:
@@ -37,7 +38,7 @@ def layers(
     """
     if as_json and as_csv:
         raise click.UsageError("--json and --csv are two formats for one output; choose one.")
-    # These import TVM, which --help must not wait for.
+    import_tvm_alone()  # only here, as --help must not wait for it
     from tasks.lists.native import write
     from tasks.sources import load_layers, load_tasks, refuse_model_options
 

@@ -22,6 +22,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from tuner.measure import toolchain
+from tuner.measure.startup import import_tvm_alone
 from tuner.measure.workers import FORK
 
 _PR_SET_PDEATHSIG = 1
@@ -73,6 +74,7 @@ def _warm_up(folder: Path) -> None:
     options = ["-shared", "-pthread", "-o", folder / "runtime.so"]
     with ThreadPoolExecutor(1) as beside:
         compiling = beside.submit(toolchain.compile_runtime, _RUNTIME_SOURCES, *options)
+        import_tvm_alone()
         import tuner.measure.trials  # noqa: F401
 
         compiling.result()

@@ -18,7 +18,7 @@ _RESTING_WORKER_BYTES = 512 << 20  # with what it keeps of other tasks
 
 @dataclass(frozen=True)
 class Limits:
-    start_s: float = 300  # with PyTorch installed, importing TVM can take a minute
+    start_s: float = 300  # from a cold network disk, importing TVM can take a minute
     reference_s: float = 1800
     build_s: float = 60
     run_s: float = 5  # beyond a multiple of what the run should take

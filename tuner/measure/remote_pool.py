@@ -7,7 +7,6 @@ and all that needs TVM travels as pickled bytes.
 from __future__ import annotations
 
 import contextlib
-import os
 import pickle
 import queue
 import threading
@@ -19,6 +18,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import distributed
 
+from tuner.measure.startup import import_tvm_alone
 from tuner.runtime import host
 
 if TYPE_CHECKING:
@@ -42,7 +42,7 @@ class Description(NamedTuple):
 
 def describe() -> bytes:
     """This worker's `Description`."""
-    os.environ.setdefault("TVM_FFI_DISABLE_TORCH_C_DLPACK", "1")  # it can take a minute
+    import_tvm_alone()
     import tvm
 
     from space.cpu import detect

@@ -25,7 +25,6 @@ _PACKAGES = Path(__file__).parents[2]
 FORK, REAP = b"fork", b"reap"
 # For a process of our own. Each of these makes importing TVM or NumPy quicker.
 QUICK_START = {
-    "TVM_FFI_DISABLE_TORCH_C_DLPACK": "1",  # or it imports PyTorch, which can take a minute
     "TVM_TRACEBACK_LIMIT": "0",  # or an error that it catches itself reads all its symbols
     "OPENBLAS_NUM_THREADS": "1",  # or idle threads spin
 }
