@@ -50,7 +50,7 @@ def input_sampler(func: tirx.PrimFunc, reads: int) -> Inputs | None:
             bounds = (0, min(extents[param], np.iinfo(dtype).max))
         elif dtype.endswith("int8") and quantizes:
             bounds = (0, 4) if dtype == "uint8" else (-2, 3)
-        elif dtype.endswith("int8") and not _find(func.body, (tirx.Div, tirx.Mod)):
+        elif dtype.endswith("int8") and not _divides_by_data(func):
             bounds = (np.iinfo(dtype).min, np.iinfo(dtype).max + 1)
         else:
             bounds = (1, 3)
@@ -94,8 +94,10 @@ def _index_extents(func: tirx.PrimFunc) -> dict[tirx.Var, int]:
 
 def _has_partial_operation(func: tirx.PrimFunc) -> bool:
     names = {str(getattr(call.op, "name", "")) for call in _find(func.body, tvm.ir.Call)}
-    if any(name.rpartition(".")[2] in _PARTIAL for name in names):
-        return True
+    return any(name.rpartition(".")[2] in _PARTIAL for name in names) or _divides_by_data(func)
+
+
+def _divides_by_data(func: tirx.PrimFunc) -> bool:
     divisions = [division for kind in _DIVISIONS for division in _find(func.body, kind)]
     return any(_find(division.b, tvm.ir.TensorLoad) for division in divisions)
 

@@ -58,7 +58,8 @@ def test_a_small_space_ends_the_run_and_includes_the_unscheduled_program(tmp_pat
         ({"time_s": 0}, "time_s is 0"),
         ({"trials": 1.5}, "trials is 1.5"),
         ({"strategy": "best"}, "strategy is 'best'"),
-        ({"threads": 10_000}, "threads is 10000, but only"),
+        ({"threads": 4000}, "threads is 4000, but only"),
+        ({"threads": 10_000}, "threads is 10000; use at most 4096"),
     ],
 )
 def test_bad_settings_are_refused_before_a_database_is_made(tmp_path, options, message):
