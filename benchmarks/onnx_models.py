@@ -30,6 +30,8 @@ import tuner
 from benchmarks.model_suites import SUITES, Files, Inputs, Suite
 from benchmarks.onnx_graphs import CACHE
 from benchmarks.timing import heading, median_s, verdict
+from tasks.graph.onnx_parts import whole_of
+from tuner.model.agreement import Reference, difference
 from tuner.runtime.model import Model
 from tuner.runtime.profile import Profile
 
@@ -183,12 +185,11 @@ def built(files: Files, seconds: int, db: Path, folder: Path) -> Model:
 
 
 def is_accurate(model: Model, files: Files) -> bool:
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    ours, theirs = (
-        model(files.inputs),
-        onnxruntime.InferenceSession(files.model, options).run(None, files.inputs),
-    )
+    """Against ONNX Runtime with its optimisations off and its integer sums exact."""
+    file = onnx.load(files.model)
+    types = {x.name: x.type for x in file.graph.input if x.name in files.inputs}
+    reference = Reference(whole_of(file, types))
+    ours, theirs = model(files.inputs), list(reference(files.inputs).values())
     if files.in_floats is None:
         error = max(
             np.abs(a - b).max() / np.abs(b).max() for a, b in zip(ours, theirs, strict=True)
@@ -196,7 +197,7 @@ def is_accurate(model: Model, files: Files) -> bool:
         verdict("error over the largest output", f"{error:.1e}", "1e-3", error <= MOST_ERROR)
         return bool(error <= MOST_ERROR)
     exact = onnxruntime.InferenceSession(files.in_floats).run(None, files.inputs)[0]
-    ratio = np.linalg.norm(ours[0] - exact) / np.linalg.norm(theirs[0] - exact)
+    ratio = difference(ours[0], exact) / difference(theirs[0], exact)
     verdict("error against floats, over ONNX Runtime's", f"{ratio:.2f}x", "1.3x", ratio <= 1.3)
     return bool(ratio <= 1.3)
 
@@ -212,13 +213,16 @@ def against_peers(model: Model, files: Files, suite: Suite) -> float:
         others["OpenVINO, default precision"] = openvino_runtime(files.model, *given, in_f32=False)
         others["ONNX Runtime, int8 file"] = onnx_runtime(files.in_bytes, *given)
         others["OpenVINO, int8 file"] = openvino_runtime(files.in_bytes, *given, in_f32=False)
-    turns_s = latencies_in_turns({"tensor-tuner": lambda: model(files.inputs), **peers, **others})
+    runs = {"tensor-tuner": lambda: model(files.inputs), **peers, **others}
+    floats = onnx_runtime(files.in_floats, *given)()[0] if files.in_floats else None
+    turns_s = latencies_in_turns(runs)
     # On a busy host a quiet spell is rare, and the best turn goes to whoever happens to meet one.
     ratios = {name: np.median(np.divide(x, turns_s["tensor-tuner"])) for name, x in turns_s.items()}
     for name, times_s in turns_s.items():
-        print(f"  {name:58} {np.median(times_s) * 1e3:13.3f} ms   {ratios[name]:.2f}x")
+        error = "" if floats is None else f", error {difference(runs[name]()[0], floats):.3f}"
+        print(f"  {name:58} {np.median(times_s) * 1e3:13.3f} ms   {ratios[name]:.2f}x{error}")
     ratio = float(min(ratios[name] for name in peers))
-    verdict("against the faster peer", f"{ratio:.2f}x", "1x", ratio >= 1)
+    verdict("against the faster peer", f"{ratio:.2f}x", f"{suite.least}x", ratio >= suite.least)
     return ratio
 
 

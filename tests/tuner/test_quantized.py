@@ -4,14 +4,14 @@ import itertools
 
 import ml_dtypes
 import numpy as np
-import onnxruntime
+import onnx
 import pytest
 from onnxruntime import quantization
 
 import tuner
 from space.analysis import expressions as ex
 from tests.tasks.graph import networks
-from tests.tasks.graph.cases import Case
+from tests.tasks.graph.cases import Case, reference_outputs
 
 rng = np.random.default_rng(0)
 MS = "com.microsoft."
@@ -147,6 +147,33 @@ def test_a_requantizing_operator_is_within_a_step(tmp_path, unscheduled, name):
     assert np.abs(ours.astype(int) - theirs).max() <= 1
 
 
+@pytest.mark.parametrize("weights", ["w", "computed"])
+def test_the_reference_never_saturates(weights):
+    x, w = np.full((2, 64), 255, u8), np.full((64, 3), -128, i8)
+    case = Case(13, f"computed = Identity(w) y = MatMulInteger(x, {weights})", {"x": x}, {"w": w})
+    np.testing.assert_array_equal(case.expected()[0], x.astype(int) @ w)
+
+
+def falling_back(folder, weights, second):
+    nodes = "rows = Compress <axis = 0> (x, keep) y = MatMulInteger(rows, w) "
+    inputs = {"x": np.full((2, 1024), 255, u8), "keep": np.ones(2, bool)}
+    case = Case(13, f"{nodes} y1 = MatMulInteger(rows, {second})", inputs, weights)
+    model = tuner.compile_model(case.save(folder), folder / "absent.db")
+    assert len(model.fallback_nodes) == 3
+    return model(inputs)
+
+
+def test_nodes_that_fall_back_do_not_saturate(tmp_path):
+    weights = {"w": np.full((1024, 3), -128, i8), "v": np.full((1024, 3), 127, i8)}
+    for ours, w in zip(falling_back(tmp_path, weights, "v"), (-128, 127), strict=True):
+        np.testing.assert_array_equal(ours, 1024 * 255 * w)
+
+
+def test_nodes_that_fall_back_may_share_their_weights(tmp_path):
+    w = np.tile(i8([[100], [-50]]), (512, 3))
+    np.testing.assert_array_equal(falling_back(tmp_path, {"w": w}, "w"), 512 * 255 * 50)
+
+
 class Images(quantization.CalibrationDataReader):
     def __init__(self):
         self.images = iter({"x": normal(1, 3, 16, 16)} for _ in range(4))
@@ -183,7 +210,7 @@ def test_a_static_network_passes_bytes_between_layers(tmp_path, unscheduled, for
         assert moved == {"uint8"}, task.name
     model, inputs = tuner.compile_model(path, tmp_path / "absent.db"), {"x": normal(1, 3, 16, 16)}
     assert model.fallback_nodes == ()
-    (ours,), (theirs,) = model(inputs), onnxruntime.InferenceSession(path).run(None, inputs)
+    (ours,), (theirs,) = model(inputs), reference_outputs(onnx.load(path), inputs)
     assert np.abs(ours - theirs).max() <= 0.03 * np.abs(theirs).max()
 
 

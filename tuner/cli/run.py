@@ -185,7 +185,7 @@ def _compile(
     compiled, comparison = compiler.compile_onnx(model), None
     display.show(["", *write_library(compiled, output)], to_stderr)
     if compiled.runs_here and compiled.checked_on is not None:
-        comparison = compare(compiled.model, model.path, compiled.checked_on)
+        comparison = compare(compiled.model, model, compiled.checked_on)
     display.comparison(comparison, compiled.model.threads, to_stderr)
     figures = dataclasses.asdict(comparison) if comparison else {}
     difference = figures.get("difference", math.inf)

@@ -17,6 +17,7 @@ import onnxruntime
 
 from tasks.graph.onnx_parts import Part, described, writes
 from tasks.graph.pieces import Cut
+from tuner.model.unsigned_weights import with_unsigned_weights
 from tuner.runtime import host
 from tuner.runtime.fallback import Rejected, Session
 
@@ -34,11 +35,12 @@ _LONGEST_RUN_S = 120.0  # a Loop may never end on drawn inputs
 
 
 class Reference:
-    """Some nodes in ONNX Runtime, with its optimisations off."""
+    """Some nodes in ONNX Runtime, with its optimisations off and its integer sums exact."""
 
     def __init__(self, part: Part) -> None:
         self._part = part
-        self._session = Session(*part.serialized(), host.tuning_threads(None), is_optimised=False)
+        model, files = with_unsigned_weights(part).serialized()
+        self._session = Session(model, files, host.tuning_threads(None), is_optimised=False)
 
     def __call__(self, values: Values) -> dict[str, Any]:
         options = onnxruntime.RunOptions()

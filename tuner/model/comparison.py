@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import statistics
 import time
 from collections.abc import Callable
@@ -10,8 +9,9 @@ from dataclasses import dataclass
 
 import onnxruntime
 
+from tasks.graph.onnx_source import OnnxSource
 from tasks.graph.samples import Sample
-from tuner.model.agreement import difference
+from tuner.model.agreement import Reference, difference
 from tuner.runtime.model import Model
 
 _ROUNDS, _TURN_S = 5, 0.1
@@ -25,15 +25,19 @@ class Comparison:
     difference: float  # the relative L2 norm, of the output that differs most
 
 
-def compare(model: Model, path: str | os.PathLike[str], inputs: Sample) -> Comparison | None:
-    """With its default optimisations and the same threads. None if it cannot run the file so."""
+def compare(model: Model, source: OnnxSource, inputs: Sample) -> Comparison | None:
+    """Timed with its default optimisations and the same threads. None if it cannot run so.
+
+    The difference is from the check's reference, since the 8-bit sums of that run may saturate.
+    """
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = model.threads, 4
     try:
         session = onnxruntime.InferenceSession(
-            os.fspath(path), options, ["CPUExecutionProvider"], enable_fallback=False
+            source.path, options, ["CPUExecutionProvider"], enable_fallback=False
         )
-        expected = session.run(None, inputs)
+        session.run(None, inputs)
+        expected = Reference(source.cut.whole)(inputs).values()
     except Exception:  # its errors share no base class
         return None
     calls = lambda: model(inputs), lambda: session.run(None, inputs)

@@ -51,6 +51,13 @@ class Session:
             raise Rejected(_reason(error)) from None
 
     def _open(self) -> Any:
+        try:
+            self._session = self._load(avoids_saturation=True)
+        except Rejected:  # it cannot do that where two nodes share their 8-bit weights
+            self._session = self._load(avoids_saturation=False)
+        return self._session
+
+    def _load(self, avoids_saturation: bool) -> Any:
         import onnxruntime
 
         model, files, threads, is_optimised = self._arguments
@@ -58,6 +65,7 @@ class Session:
         options.intra_op_num_threads, options.log_severity_level = threads, 4
         # Its threads spin between the nodes of one run, and leave the cores to ours after it.
         options.add_session_config_entry("session.force_spinning_stop", "1")
+        options.add_session_config_entry("session.x64quantprecision", str(int(avoids_saturation)))
         if not is_optimised:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
             options.enable_cpu_mem_arena = False
@@ -65,12 +73,11 @@ class Session:
             names = list(map(str, range(len(files))))
             options.add_external_initializers_from_files_in_memory(names, files, [*map(len, files)])
         try:
-            self._session = onnxruntime.InferenceSession(
+            return onnxruntime.InferenceSession(
                 bytes(model), options, ["CPUExecutionProvider"], enable_fallback=False
             )
         except Exception as error:
             raise Rejected(_reason(error)) from None
-        return self._session
 
 
 def _reason(error: Exception) -> str:

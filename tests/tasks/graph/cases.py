@@ -5,10 +5,16 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx
 import onnx.parser
-import onnxruntime
 from onnx import helper, numpy_helper
 
 import tuner
+from tasks.graph.onnx_parts import whole_of
+from tuner.model.agreement import Reference
+
+
+def reference_outputs(model, inputs):
+    whole = whole_of(model, {value.name: value.type for value in model.graph.input})
+    return list(Reference(whole)(inputs).values())
 
 
 @dataclass
@@ -34,11 +40,7 @@ class Case:
         return helper.make_model(graph, ir_version=10, opset_imports=opsets)
 
     def expected(self):
-        options = onnxruntime.SessionOptions()
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        options.intra_op_num_threads, options.log_severity_level = 1, 4
-        session = onnxruntime.InferenceSession(self.model().SerializeToString(), options)
-        return session.run(None, self.inputs)
+        return reference_outputs(self.model(), self.inputs)
 
     def save(self, folder):
         onnx.save(self.model(), folder / "case.onnx")
