@@ -125,8 +125,12 @@ class Orientation:
         ]
         if not axes:
             return None
-        least_padded = min(reversed(axes), key=lambda a: -a.extent % depth.extent / a.extent)
-        return Dot(intrinsic, least_padded, lanes.extent, depth.extent, *intrinsic.dot_operands)
+        # Along an axis that picks the part of a stored word, a weight could not stay narrow.
+        as_values = ex.variables_outside_loads(self.right.operand.formula)
+        best = min(
+            reversed(axes), key=lambda a: (-a.extent % depth.extent / a.extent, a.var in as_values)
+        )
+        return Dot(intrinsic, best, lanes.extent, depth.extent, *intrinsic.dot_operands)
 
 
 def orientations(
