@@ -37,7 +37,7 @@ check: $(INSTALLED)
 
 # About two hours, on a machine with nothing else to do. Each module also runs alone.
 BENCHMARKS := resnet workloads ansor tuning_curve search replay scale onnx_models onnx_nodes \
-	serving database layer_lists cluster
+	ranges serving database layer_lists cluster
 
 bench: $(INSTALLED)
 	for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name || exit; done

@@ -64,6 +64,59 @@ def _pytorch(repository: str, kind: str, part: str, *outputs: str) -> Any:
     return functools.partial(_from_pytorch, repository, kind, part, list(outputs))
 
 
+def _decoder_with_cache(repository: str, path: Path, inputs: Arrays) -> None:
+    """One step, with the names and the axes that Optimum gives it."""
+    import torch
+    import transformers
+
+    network = transformers.AutoModelForCausalLM.from_pretrained(
+        repository, attn_implementation="eager"
+    )
+
+    class Step(torch.nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.network = network
+
+        def forward(self, ids: Any, mask: Any, positions: Any, *past: Any) -> tuple[Any, ...]:
+            cache = transformers.DynamicCache(zip(past[::2], past[1::2], strict=True))
+            earlier = torch.arange(mask.shape[1]) <= positions[..., None]
+            offsets = torch.where(earlier & mask[:, None].bool(), 0.0, -1e9)[:, None]
+            result = self.network(ids, cache, attention_mask=offsets, position_ids=positions)
+            return result.logits, *(x for layer in cache.layers for x in (layer.keys, layer.values))
+
+    past = [name for name in inputs if name.startswith("past")]
+    present = [name.replace("past_key_values", "present") for name in past]
+    batch, new, total = "batch_size", "sequence_length", "past_sequence_length + sequence_length"
+    axes = {name: {0: batch, 1: new} for name in ("input_ids", "position_ids", "logits")}
+    axes |= {name: {0: batch, 2: "past_sequence_length"} for name in past}
+    axes |= {name: {0: batch, 2: total} for name in present} | {
+        "attention_mask": {0: batch, 1: total}
+    }
+    with torch.no_grad():
+        torch.onnx.export(
+            Step().eval(),
+            tuple(map(torch.from_numpy, inputs.values())),
+            path,
+            input_names=list(inputs),
+            output_names=["logits", *present],
+            dynamic_axes=axes,
+            opset_version=17,
+            dynamo=False,
+        )
+
+
+def gpt2_step(ids: np.ndarray, cache: list[np.ndarray]) -> Arrays:
+    """The inputs that append `ids` to the keys and values of `cache`."""
+    past, total = cache[0].shape[2], cache[0].shape[2] + ids.shape[1]
+    names = (f"past_key_values.{i // 2}.{('key', 'value')[i % 2]}" for i in range(len(cache)))
+    return {
+        "input_ids": ids,
+        "attention_mask": np.ones((1, total), np.int64),
+        "position_ids": np.arange(past, total)[None],
+    } | dict(zip(names, cache, strict=True))
+
+
 def _optimised_minilm(path: Path, inputs: Arrays) -> None:
     from onnxruntime.transformers.optimizer import optimize_model
 
@@ -104,6 +157,10 @@ EXPORTS = {
     "all-MiniLM-L6-v2-optimised": Export(
         _optimised_minilm,
         lambda rng: _sentence(rng) | {"token_type_ids": np.zeros((1, 128), np.int64)},
+    ),
+    "distilgpt2": Export(
+        functools.partial(_decoder_with_cache, "distilbert/distilgpt2"),
+        lambda rng: gpt2_step(rng.integers(50000, size=(1, 3)), [_normal(rng, 1, 12, 5, 64)] * 12),
     ),
     "piper-ljspeech": Export(
         _piper_voice,

@@ -67,6 +67,11 @@ def check_config(config: Mapping[str, Any], exact: bool) -> None:
         raise ValueError("config lacks its list of groups, or its flag exact")
     if config["exact"] != exact:
         raise ValueError("exact disagrees with the config's own exact")
+    smaller = config.get("smaller", [])
+    for part in smaller if type(smaller) is list else [None]:
+        if type(part) is not dict or type(part.get("most_work")) is not int:
+            raise ValueError("a config for smaller calls lacks its most_work")
+        check_config(part, exact)
     for group in config["groups"]:
         match group:
             case {"position": int(), "sketch": str(), "version": int(), "knobs": dict(knobs)}:

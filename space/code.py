@@ -5,17 +5,20 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import tvm
+import tvm_ffi
 from tvm import s_tir, tirx
 from tvm.ir import TensorLoad
 
 from space.analysis import expressions as ex
-from space.analysis import stages
+from space.analysis import sizes, stages
 from space.analysis.expressions import Axis, Buffer, Expr, Stmt, Var
-from space.analysis.workload import Workload, symbols
-from space.program import Program, entry
+from space.analysis.sizes import Extent, Range
+from space.analysis.workload import Workload
+from space.knobs import Refused
+from space.program import Program, entry, serial
 
 SERIAL, PARALLEL = tirx.ForKind.SERIAL, tirx.ForKind.PARALLEL
 VECTOR, UNROLLED = tirx.ForKind.VECTORIZED, tirx.ForKind.UNROLLED
@@ -46,8 +49,26 @@ class Code:
 
         return ex.rewrite(formula, TensorLoad, read_now)
 
+    def computed(self, name: str, value: Expr) -> Expr:
+        """A count or a position, worked out here and only here. It is 0 if `value` is less."""
+        if isinstance(value, int):
+            return value
+        self.define(var := tirx.Var(name, "int64"), value)
+        return var
+
+    def computed_size(self, name: str, value: Expr, values: Range) -> Extent:
+        """The same, as an extent of buffers and axes."""
+        self.define(size := sizes.symbol(name, values), value)
+        return size
+
+    def define(self, name: Var | Extent, value: Expr) -> None:
+        # TVM would copy plain arithmetic to each use, and with it a division into inner loops.
+        if not isinstance(name, int):
+            kept = tirx.call_llvm_intrin("int64", "llvm.smax", ex.index(value), ex.index(0))
+            self.add(tirx.Bind(ex.index(name), kept))
+
     def allocate(
-        self, name: str, shape: Sequence[int], dtype: str, scope: str = "global"
+        self, name: str, shape: Sequence[Extent], dtype: str, scope: str = "global"
     ) -> Buffer:
         """A buffer that lives to the end of the current block. "local" ones are on the stack."""
         return self.declare(ex.new_buffer(name, shape, dtype, scope))
@@ -97,14 +118,23 @@ class Code:
         """Visit every point of `axes`. A parallel grid is one fused loop."""
         with contextlib.ExitStack() as stack:
             if kind == PARALLEL:
-                task = stack.enter_context(self.loop("task", ex.points(axes), kind))
-                point = ex.unflatten(task, [axis for axis in axes if axis.extent > 1])
+                task = stack.enter_context(self.loop("task", ex.volume(axes), kind))
+                point = self.unflattened(task, [axis for axis in axes if axis.size != 1])
                 yield {axis.var: point.get(axis.var, 0) for axis in axes}
             else:
                 yield {
-                    axis.var: stack.enter_context(self.loop(axis.var.name, axis.extent, kind))
+                    axis.var: stack.enter_context(self.loop(axis.var.name, axis.size, kind))
                     for axis in axes
                 }
+
+    def unflattened(self, flat: Expr, axes: Sequence[Axis]) -> dict[Var, Expr]:
+        """The point of `axes` that comes `flat`-th in row-major order."""
+        if all(axis.is_fixed for axis in axes[1:]):
+            return ex.unflatten(flat, axes)
+        *outer, last = axes
+        rest = self.computed("rest", tirx.truncdiv(ex.index(flat), ex.index(last.size)))
+        own = self.computed(last.var.name, flat - rest * last.size)
+        return self.unflattened(rest, outer) | {last.var: own}
 
     @contextlib.contextmanager
     def when(self, condition: Expr) -> Iterator[None]:
@@ -114,6 +144,25 @@ class Code:
             self.add(tirx.IfThenElse(tirx.convert(condition), sequence(body), None))
         elif condition:
             self.add(sequence(body))
+
+    def dispatch(
+        self, work: Expr, limits: Sequence[int], writers: Sequence[Callable[[Code], None]]
+    ) -> None:
+        """The first writer whose limit `work` is within, or the last. All read one packing."""
+        *others, last = versions = [Code(packing=Code()) for _ in writers]
+        for write, version in zip(writers, versions, strict=True):
+            write(version)
+        body, packing = last.body(), last.packing
+        for limit, version in reversed(list(zip(limits, others, strict=True))):
+            own = version.packing
+            shared = dict(zip(own.packed, packing.packed, strict=False))
+            packs = [serial(ex.substitute(own.body(), shared)), serial(packing.body())]
+            if len(own.packed) != len(packing.packed) or not tvm_ffi.structural_equal(*packs):
+                raise Refused("the Configs that share a range pack their constants differently")
+            body = tirx.IfThenElse(work <= limit, ex.substitute(version.body(), shared), body)
+        self.add(body)
+        self.packing.add(packing.body())
+        self.packing.packed += packing.packed
 
     @contextlib.contextmanager
     def marked(self, key: str, value: Expr) -> Iterator[None]:
@@ -150,13 +199,9 @@ def finish(workload: Workload, code: Code) -> Program:
     used = ex.variables(body)
     between = [buffer for buffer in stages.statements(workload.sized)[1] if buffer in used]
     body = sequence([*map(tirx.AllocBuffer, between), body])
-    if workload.sizes:
-        arguments = tuple(range(len(params)))
-        main = _at_any_size(workload, body, packed)
-    else:
-        unread = workload.constant_buffers - used
-        arguments = tuple(i for i, param in enumerate(params) if param not in unread)
-        main = tirx.PrimFunc([params[i] for i in arguments] + packed, body)
+    unread = workload.constant_buffers - used
+    arguments = tuple(i for i, param in enumerate(params) if param not in unread)
+    main = workload.taking_sizes(tirx.PrimFunc([params[i] for i in arguments] + packed, body))
     if not packed:
         return Program(_flattened(main, "main"), arguments)
     body = code.packing.body()
@@ -164,20 +209,6 @@ def finish(workload: Workload, code: Code) -> Program:
     constants = tuple(i for i in workload.constants if params[i] in used)
     pack = tirx.PrimFunc([params[i] for i in constants] + packed, body)
     return Program(_flattened(main, "main"), arguments, _flattened(pack, "pack"), constants)
-
-
-def _at_any_size(workload: Workload, tuned: Stmt, packed: list[Buffer]) -> tirx.PrimFunc:
-    """Run `tuned` at the sizes that it was made for, and the plain loops at all others."""
-    func = workload.func
-    views = [
-        tirx.DeclBuffer(sized, data=param.data)
-        for param, sized in zip(func.params, workload.params, strict=True)
-        if not sized.same_as(param)
-    ]
-    sizes = zip(symbols(func), workload.sizes, strict=True)
-    matches = tirx.all(*(symbol == size for symbol, size in sizes))
-    body = tirx.IfThenElse(tirx.convert(matches), sequence([*views, tuned]), func.body)
-    return tirx.PrimFunc([*func.params, *packed], body)
 
 
 @functools.cache

@@ -1,9 +1,9 @@
 """From a scheduled PrimFunc to machine code, for the runtime that tuner/runtime/c holds.
 
-Every kernel is `int32_t kernel(void *const *tensors, const int64_t *sizes)`. The sizes are those of
-the attribute "sizes", or else the symbols in the parameters' shapes. The runtime checks the
-arguments, so there is none of TVM's packed calling convention, which takes as long to compile
-as a small kernel. Of TVM's passes, only those that a CPU needs are run.
+Every kernel is `int32_t kernel(void *const *tensors, const int64_t *sizes)`. The sizes are the
+values of its `symbols`. The runtime checks the arguments, so there is none of TVM's packed calling
+convention, which takes as long to compile as a small kernel. Of TVM's passes, only those that a
+CPU needs are run.
 """
 
 from __future__ import annotations
@@ -42,7 +42,7 @@ def llvm_module(func: tirx.PrimFunc, symbol: str, target: tvm.target.Target) -> 
         attributes = {"global_symbol": symbol, "target": target}
         return passes(tvm.IRModule({symbol: func.with_attr(attributes)}))[symbol]
 
-    sizes = list(func.attrs.get("sizes", None) or symbols(func))
+    sizes = symbols(func)
     if ex.find(func.body, s_tir.SBlock):
         func = lowered(_block_passes(), func)
     func = _with_kernel_signature(lowered(_loop_passes(), func), sizes)

@@ -73,6 +73,8 @@ class Config:
 
     groups: tuple[GroupConfig, ...] = ()
     exact: bool = True  # the arithmetic is only reordered
+    # Other Configs for the smaller calls of a range, each with the most work that it takes on.
+    smaller: tuple[tuple[int, Config], ...] = ()
 
     @functools.cached_property
     def values(self) -> dict[tuple[int, str], Value]:
@@ -85,7 +87,8 @@ class Config:
 
     def to_dict(self) -> dict[str, Any]:
         groups = [group._asdict() | {"knobs": dict(group.knobs)} for group in self.groups]
-        return {"groups": groups, "exact": self.exact}
+        smaller = [{"most_work": work} | config.to_dict() for work, config in self.smaller]
+        return {"groups": groups, "exact": self.exact} | ({"smaller": smaller} if smaller else {})
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> Config:
@@ -93,7 +96,8 @@ class Config:
             GroupConfig(g["position"], g["sketch"], g["version"], tuple(sorted(g["knobs"].items())))
             for g in stored["groups"]
         )
-        return cls(tuple(groups), stored["exact"])
+        smaller = ((part["most_work"], cls.from_dict(part)) for part in stored.get("smaller", ()))
+        return cls(tuple(groups), stored["exact"], tuple(smaller))
 
 
 def at_random(rng: random.Random) -> Policy:

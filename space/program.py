@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import json
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import tvm
 import tvm_ffi
@@ -38,6 +40,13 @@ class Program:
         buffers = list(self.main.params)[len(self.arguments) :]
         return [(ex.shape_of(buffer), ex.buffer_dtype(buffer)) for buffer in buffers]
 
+    @functools.cached_property
+    def packing(self) -> int:
+        """Equal for programs whose packed buffers are the same, whoever wrote them. 0 if none."""
+        if self.pack is None:
+            return 0
+        return int(tvm_ffi.structural_hash([serial(self.pack), list(self.pack_arguments)]))
+
     def check_signature(self, workload: Workload) -> None:
         """Raise ValueError unless it takes this workload's tensors, and so can be run on them."""
 
@@ -47,7 +56,7 @@ class Program:
                 for b in buffers
             ]
 
-        params, packed = types(workload.func.params), types(self.main.params)[len(self.arguments) :]
+        params, packed = types(workload.params), types(self.main.params)[len(self.arguments) :]
         for func, positions in ((self.main, self.arguments), (self.pack, self.pack_arguments)):
             own = [params[i] if 0 <= i < len(params) else None for i in positions]
             if func is not None and types(func.params) != own + packed:
@@ -85,6 +94,15 @@ class Program:
         pack = None if stored["pack"] is None else tvm.ir.load_json(stored["pack"])
         main = tvm.ir.load_json(stored["main"])
         return cls(main, tuple(stored["arguments"]), pack, tuple(stored["pack_arguments"]))
+
+
+def serial(code: Any) -> Any:
+    """The same stores, with no threads and no vectors."""
+
+    def plain(loop: ex.Stmt) -> ex.Stmt:
+        return tirx.For(loop.loop_var, loop.min, loop.extent, tirx.ForKind.SERIAL, loop.body)
+
+    return ex.rewrite(code, tirx.For, plain)
 
 
 def entry(func: tirx.PrimFunc, name: str) -> tirx.PrimFunc:

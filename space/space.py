@@ -46,6 +46,7 @@ class Candidate:
     knobs: tuple[Knob, ...]
     nests: list[Nest]
     program: Callable[[], Program]
+    write: Callable[[Code], None] | None = None  # if it is made of our sketches
 
     @functools.cached_property
     def family(self) -> Value | None:
@@ -114,11 +115,14 @@ class Space:
         return self._decide(policy, self.exact)
 
     def unscheduled(self) -> Candidate:
-        program = functools.partial(Program.unscheduled, self.workload.func)
+        program = functools.partial(Program.unscheduled, self.workload.sized)
         return Candidate(Config(), (), [self._unknown_nest()], program)
 
     def replay(self, config: Config) -> Candidate:
         """The candidate of a stored Config. Refuses one that this space would not have made."""
+
+        if config.smaller:
+            return self._sharing_range(config)
 
         def recorded(knob: Knob) -> Value:
             value = config.values.get((knob.position, knob.name))
@@ -164,7 +168,28 @@ class Space:
             plans += map(_approximated, own_plans) if approximate and is_formula else own_plans
         config = decisions.config(all(plan.exact for plan in plans))
         nests = [nest for plan in plans for nest in plan.nests]
-        return Candidate(config, tuple(decisions.knobs), nests, lambda: self._write(plans))
+
+        def write(code: Code) -> None:
+            for plan in plans:
+                plan.write(code)
+
+        program = functools.partial(self._program, write)
+        return Candidate(config, tuple(decisions.knobs), nests, program, write)
+
+    def _sharing_range(self, config: Config) -> Candidate:
+        """Each call goes to the first of several candidates that takes on its work."""
+        largest = self.replay(Config(config.groups, config.exact))
+        members = [*(self.replay(part) for _, part in config.smaller), largest]
+        writers = [member.write for member in members if member.write]
+        if len(writers) < len(members) or any(m.config.exact != config.exact for m in members):
+            raise Refused("the Configs cannot share a range")
+        limits = [work for work, _ in config.smaller]
+
+        def write(code: Code) -> None:
+            code.dispatch(ex.index(self.workload.work), limits, writers)
+
+        program = functools.partial(self._program, write)
+        return Candidate(config, largest.knobs, largest.nests, program)
 
     def _choose_own_sketch(self, decisions: _Decisions) -> ScheduleSketch | None:
         own = {sketch.name: sketch for sketch in self._extensions.sketches}
@@ -216,7 +241,7 @@ class Space:
                     sketches.append(winograd.WinogradSketch(conv, cpu, constants))
         if not is_covered:
             sketches.append(GenericSketch(group.stage, cpu))
-        if self._own_intrinsics:
+        if self._own_intrinsics and all(axis.is_fixed for axis in group.stage.all_axes):
             tensorized = TensorizedSketch(group.stage, cpu, self._own_intrinsics)
             if tensorized.calls:
                 return [tensorized] if self._extensions.only else [*sketches, tensorized]
@@ -278,10 +303,8 @@ class Space:
             (Loop("step", 1 + sum(ex.points(s.all_axes) for s in stages)),), (), Work(scalar=4)
         )
 
-    def _write(self, plans: Sequence[Plan]) -> Program:
-        code = Code(packing=Code())
-        for plan in plans:
-            plan.write(code)
+    def _program(self, write: Callable[[Code], None]) -> Program:
+        write(code := Code(packing=Code()))
         return finish(self.workload, code)
 
 

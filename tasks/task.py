@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import ml_dtypes
@@ -14,8 +14,10 @@ from tvm import tirx
 
 from space.analysis import expressions as ex
 from space.analysis import stages
+from space.analysis.sizes import Range
 from space.analysis.workload import Workload, solve_sizes, structure_key, symbols
 from space.extensions import Extensions
+from tasks.axes import Sizes, as_range
 from tuner.errors import InputError
 
 Inputs = Callable[[np.random.Generator], Sequence[np.ndarray]]
@@ -26,8 +28,11 @@ class Task:
 
     `constants` are the parameters, by name or position, that stay the same from call to call and
     may therefore be packed once. `inputs` draws the arrays that the function reads, for data that
-    cannot be arbitrary (indices) and for symbolic extents. With `cache="cold"` the constants are
-    out of cache when a call is timed, as a layer's weights are in a whole network.
+    cannot be arbitrary (indices). With `cache="cold"` the constants are out of cache when a call is
+    timed, as a layer's weights are in a whole network.
+
+    `axes` gives symbolic extents, by name, the sizes to tune for and to accept. An extent that it
+    leaves out is tuned for the size that `inputs` has, and accepts any.
     """
 
     def __init__(
@@ -38,6 +43,7 @@ class Task:
         constants: Iterable[str | int] = (),
         inputs: Inputs | None = None,
         cache: str = "warm",
+        axes: Mapping[str, Sizes] | None = None,
     ) -> None:
         if not isinstance(func, tirx.PrimFunc):
             raise InputError(
@@ -56,6 +62,7 @@ class Task:
                 raise self.error(f"parameter {param.name} is a scalar; make it a 0-dim tensor.")
         given = [constants] if isinstance(constants, str | int) else constants
         self.constant_positions = tuple(sorted({self._position(constant) for constant in given}))
+        self.axes = self._ranges({} if axes is None else axes)
 
     def __repr__(self) -> str:
         return f"Task({self.name!r}, count={self.count})"
@@ -84,7 +91,7 @@ class Task:
 
     @property
     def is_sized(self) -> bool:
-        return self.inputs is not None or not symbols(self.func)
+        return self.inputs is not None or all(s.name in self.axes for s in symbols(self.func))
 
     @functools.cached_property
     def key(self) -> str:
@@ -104,11 +111,15 @@ class Task:
         """The arrays from `inputs`, checked against the parameters; None without `inputs`."""
         if self.inputs is None:
             return None
-        workload = self.workload
-        params = [p for i, p in enumerate(workload.params) if i not in workload.outputs]
+        params = [p for i, p in enumerate(self.func.params) if i not in self.workload.outputs]
         arrays = self._call_inputs(rng, len(params))
         for param, array in zip(params, arrays, strict=True):
-            shape, dtype = ex.shape_of(param), ex.buffer_dtype(param)
+            # Along a symbolic extent, the check draws as many of the array's slices as it needs.
+            given, dtype = dict(enumerate(array.shape)), ex.buffer_dtype(param)
+            shape = tuple(
+                n.value if isinstance(n, tirx.IntImm) else given.get(dim, n)
+                for dim, n in enumerate(param.ty.shape)
+            )
             if (array.shape, array.dtype) != (shape, numpy_dtype(dtype)):
                 raise self.error(
                     f"inputs gave {array.dtype} {array.shape} for {param.name}; "
@@ -127,8 +138,8 @@ class Task:
         return arrays
 
     @functools.cached_property
-    def _sizes(self) -> tuple[int, ...]:
-        unknown, sizes = symbols(self.func), {}
+    def _sizes(self) -> tuple[int | Range, ...]:
+        unknown, sizes = [s for s in symbols(self.func) if s.name not in self.axes], {}
         if unknown and self.inputs is not None:
             outputs = self.outputs
             read = [i for i in range(len(self.func.params)) if i not in outputs]
@@ -137,10 +148,25 @@ class Task:
         for symbol in unknown:
             if symbol not in sizes:
                 raise self.error(
-                    f"the extent {symbol.name!r} is symbolic; give the Task inputs= that returns "
-                    "arrays of the size to tune for, with that extent as a whole dimension."
+                    f"the extent {symbol.name!r} is symbolic; give the Task "
+                    f"axes={{{symbol.name!r}: (low, high)}}, or inputs= that returns arrays of the "
+                    "size to tune for, with that extent as a whole dimension."
                 )
-        return tuple(sizes[symbol] for symbol in unknown)
+        return tuple(self.axes.get(s.name) or sizes[s] for s in symbols(self.func))
+
+    def _ranges(self, axes: Mapping[str, Sizes]) -> dict[str, Range]:
+        if not isinstance(axes, Mapping):
+            raise self.error(
+                f"axes is {axes!r}; pass a mapping from an extent's name to its sizes."
+            )
+        names = [str(symbol.name) for symbol in symbols(self.func)]
+        for name in axes:
+            if name not in names:
+                advice = f"use {', '.join(names)}" if names else "leave it out"
+                raise self.error(f"axes names {name!r}, which is no symbolic extent; {advice}.")
+        return {
+            n: as_range(given, f"task {self.name!r}: the axis {n!r}") for n, given in axes.items()
+        }
 
     @functools.cached_property
     def _names(self) -> list[str]:

@@ -7,6 +7,7 @@ from tvm import te
 
 from space import codegen, knobs
 from space.analysis import expressions as ex
+from space.analysis.sizes import typical
 from space.cpu import detect
 from space.space import Space
 from tasks.task import Task
@@ -43,7 +44,9 @@ def run(space, candidate, *inputs):
     workload = space.workload
     task = Task(workload.func, constants=workload.constants)
     params = [workload.params[position] for position in task.outputs]
-    outputs = [junk(ex.shape_of(param), ex.buffer_dtype(param)) for param in params]
+    outputs = [
+        junk(tuple(map(typical, ex.shape_of(param))), ex.buffer_dtype(param)) for param in params
+    ]
     kernel_of(task, candidate.program(), space.cpu)(*inputs, *outputs)
     return outputs
 

@@ -9,7 +9,9 @@ from dataclasses import replace
 from tvm import tirx
 
 from space.analysis import expressions as ex
+from space.analysis import sizes
 from space.analysis.expressions import Axis, Expr, Var
+from space.analysis.sizes import Extent
 from space.analysis.stages import Compute
 
 
@@ -36,7 +38,7 @@ def split_divided(
         if (found := _divided_axis(stage, formulas)) is None:
             return stage
         axis, size = found
-        outer = Axis.named(f"{axis.var.name}_outer", axis.extent // size)
+        outer = Axis.named(f"{axis.var.name}_outer", axis.size // size)
         inner = Axis.named(f"{axis.var.name}_inner", size)
         axes, reduce_axes = (
             replaced(some, axis, outer, inner) for some in (stage.axes, stage.reduce_axes)
@@ -62,13 +64,13 @@ def merged(
     def adjoin(outer: Axis, inner: Axis) -> bool:
         if {outer.var, inner.var} & used_as_values or (outer.stop, inner.stop) != (None, None):
             return False
-        steps = [(address.step(outer), address.step(inner)) for address in addresses]
-        return all(small is not None and big == small * inner.extent for big, small in steps)
+        steps = [(address.stride(outer), address.stride(inner)) for address in addresses]
+        return all(small is not None and big == small * inner.size for big, small in steps)
 
     kept, gone = list(axes[:1]), {}
     for outer, inner in itertools.pairwise(axes):
         if adjoin(outer, inner):
-            kept[-1], gone[outer.var] = Axis(inner.var, kept[-1].extent * inner.extent), 0
+            kept[-1], gone[outer.var] = Axis(inner.var, kept[-1].size * inner.size), 0
         else:
             kept.append(inner)
     return tuple(kept), gone
@@ -76,10 +78,12 @@ def merged(
 
 def cuts(axis: Axis, formulas: Sequence[Expr]) -> list[int]:
     """The places along `axis`, its ends included, where a condition on it alone may change."""
+    if not axis.is_fixed:
+        return []
     places = {0, axis.extent}
     for comparison in ex.find(formulas, ex.COMPARISONS):
         gap = ex.Linear().add(comparison.a).add(comparison.b, -1)
-        if not gap.tangled and set(gap.steps) == {axis.var} and (step := gap.steps[axis.var]):
+        if not gap.tangled and set(gap.steps) == {axis.var} and (step := gap.step(axis)):
             root = -gap.offset // step
             holds = [_holds(comparison, step * (root + i) + gap.offset) for i in (-1, 0, 1)]
             places |= {root + i for i in (0, 1) if holds[i] != holds[i + 1]}
@@ -91,13 +95,14 @@ def _holds(comparison: Expr, gap: int) -> bool:
     return outcomes[ex.COMPARISONS.index(type(comparison))]
 
 
-def _divided_axis(stage: Compute, formulas: Sequence[Expr]) -> tuple[Axis, int] | None:
+def _divided_axis(stage: Compute, formulas: Sequence[Expr]) -> tuple[Axis, Extent] | None:
     axes = {axis.var: axis for axis in stage.all_axes}
     for division in ex.find(formulas, ex.DIVISIONS):
-        if isinstance(division.a, tirx.Var) and isinstance(division.b, tirx.IntImm):
-            axis, size = axes.get(division.a), division.b.value
-            if axis and 1 < size < axis.extent and axis.extent % size == 0:
-                return axis, size
+        axis = axes.get(division.a) if isinstance(division.a, tirx.Var) else None
+        size = sizes.from_expr(division.b)
+        is_part = axis and size not in (None, 1, axis.size) and sizes.range_of(size).low > 0
+        if axis and is_part and axis.size % size == 0:
+            return axis, size
     return None
 
 

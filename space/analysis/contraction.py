@@ -19,6 +19,7 @@ from space.analysis import expressions as ex
 from space.analysis.axes import merged, replaced, split_divided
 from space.analysis.expressions import Axis, Expr, Var
 from space.analysis.groups import Group
+from space.analysis.sizes import are_fixed, ceil_div, range_of, typical
 from space.analysis.stages import Compute, Reduction
 
 
@@ -194,9 +195,12 @@ def _operand(factor: Expr, stage: Compute, group: Group) -> Operand:
         form = ex.linear(node)
         if form.tangled or len(form.steps) < 2 or not set(form.steps) <= set(axes):
             return node
-        reaches = [step * (axes[var].extent - 1) for var, step in form.steps.items()]
-        extent, lowest = sum(map(abs, reaches)) + 1, sum(min(0, reach) for reach in reaches)
-        if extent >= ex.points(axes[var] for var in form.steps):
+        if not are_fixed(form.steps.values()) or any(_may_be_empty(axes[v]) for v in form.steps):
+            return node
+        reaches = {var: abs(step) * (axes[var].size - 1) for var, step in form.steps.items()}
+        extent = sum(reaches.values()) + 1
+        lowest = -sum(reach for var, reach in reaches.items() if form.steps[var] < 0)
+        if typical(extent) >= ex.points(axes[var] for var in form.steps) or not are_fixed([lowest]):
             return node  # no element is read twice
         index = sum(var * step for var, step in form.steps.items()) - lowest
         fresh = Window(Axis.named("window", extent), index)
@@ -210,6 +214,10 @@ def _operand(factor: Expr, stage: Compute, group: Group) -> Operand:
         operand = Operand(factor)  # its box would have corners that the stage never reads
     known = [*axes.values(), *(window.axis for window in operand.windows)]
     return replace(operand, value=ex.simplify(group.expand(operand.value), known))
+
+
+def _may_be_empty(axis: Axis) -> bool:
+    return range_of(axis.size).low < 1
 
 
 def _is_zero(value: Expr) -> bool:
@@ -230,6 +238,7 @@ def _skip_zeros(found: Contraction) -> Contraction | None:
             steps = ex.linear(window.index)
             pixels = [axis for axis in found.axes if steps.step(axis) == 1]
             taps = [axis for axis in found.reduce_axes if steps.step(axis) in (1, -1)]
+            taps = [axis for axis in taps if axis.is_fixed]
             if steps.tangled or (len(pixels), len(taps), len(steps.steps)) != (1, 1, 2):
                 continue
             spaced = [{window.axis.var: window.axis.var * stride + at} for at in range(stride)]
@@ -247,7 +256,7 @@ def _by_phase(
     form = ex.linear(window.index)
     sign = form.steps[tap.var]
     phase = Axis.named("phase", stride)
-    coarse = Axis.named(pixel.var.name, -(-pixel.extent // stride))
+    coarse = Axis.named(pixel.var.name, ceil_div(pixel.size, stride))
 
     def first_tap(at: Expr) -> Expr:
         return sign * (filled - form.offset - at) % stride
@@ -255,17 +264,17 @@ def _by_phase(
     def carry(at: Expr) -> Expr:
         return (at + sign * first_tap(at) + form.offset - filled) // stride
 
-    taps = Axis.named(tap.var.name, -(-tap.extent // stride))
+    taps = Axis.named(tap.var.name, ceil_div(tap.extent, stride))
     old_tap = taps.var * stride + first_tap(phase.var)
     if tap.extent % stride:
         stop = (tap.extent + stride - 1 - first_tap(phase.var)) // stride
         taps, old_tap = replace(taps, stop=stop), ex.least(old_tap, tap.extent - 1)
     carries, reach = [carry(at) for at in range(stride)], sign * (taps.extent - 1)
     lowest = min(carries) + min(0, reach)
-    dense = Axis.named("window", coarse.extent + max(carries) + max(0, reach) - lowest)
+    dense = Axis.named("window", coarse.size + max(carries) + max(0, reach) - lowest)
     place = (dense.var + lowest) * stride + filled
     data = found.operands[side]
-    inside = tirx.all(place >= 0, place < window.axis.extent)
+    inside = tirx.all(place >= 0, place < window.axis.size)
     value = ex.substitute(data.value, {window.axis.var: place})
     value = tirx.if_then_else(inside, value, tirx.const(0, ex.dtype_of(value)))
     others = tuple(other for other in data.windows if other is not window)
@@ -276,9 +285,9 @@ def _by_phase(
     )
     old_pixel, guard = coarse.var * stride + phase.var, found.guard
     safe_pixel = old_pixel
-    if pixel.extent % stride:
-        guard = tirx.all(guard, old_pixel < pixel.extent)
-        safe_pixel = ex.least(old_pixel, pixel.extent - 1)
+    if pixel.size % stride:
+        guard = tirx.all(guard, old_pixel < pixel.size)
+        safe_pixel = ex.least(old_pixel, pixel.size - 1)
     other = found.operands[1 - side]
     values = {pixel.var: safe_pixel, tap.var: old_tap}
     if other.windowed & set(values):

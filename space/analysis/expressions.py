@@ -15,6 +15,9 @@ import tvm_ffi
 from tvm import tirx
 from tvm.ir import Call, TensorLoad
 
+from space.analysis import sizes
+from space.analysis.sizes import Extent, Size
+
 Expr: TypeAlias = Any  # a TIR expression; where it is an index, a Python int will do
 Var: TypeAlias = Any
 Buffer: TypeAlias = Any
@@ -26,27 +29,48 @@ DIVISIONS = (tirx.FloorDiv, tirx.FloorMod)
 
 @dataclass(frozen=True, eq=False)
 class Axis:
-    """A variable that runs from 0 to `extent`, or only to `stop` where that depends on others."""
+    """A variable that runs from 0 to `size`, or only to `stop` where that depends on others.
+
+    Code is written for `size`. Knobs and costs are chosen for `extent`, its typical value.
+    """
 
     var: Var
-    extent: int
+    size: Extent
     stop: Expr = None
+    extent: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        extent = self.size if self.is_fixed else max(1, sizes.typical(self.size))
+        object.__setattr__(self, "extent", extent)
 
     @classmethod
-    def named(cls, name: str, extent: int) -> Axis:
-        return cls(tirx.Var(name, "int64"), extent)
+    def named(cls, name: str, size: Extent) -> Axis:
+        return cls(tirx.Var(name, "int64"), size)
+
+    @property
+    def is_fixed(self) -> bool:
+        return not isinstance(self.size, Size)
 
 
 def points(axes: Iterable[Axis]) -> int:
+    """In a typical call."""
     return math.prod(axis.extent for axis in axes)
 
 
+def volume(axes: Iterable[Axis]) -> Extent:
+    return math.prod(axis.size for axis in axes)
+
+
 def index(value: Expr) -> Expr:
+    if isinstance(value, Size):
+        return value.expr
     return tirx.IntImm("int64", value) if isinstance(value, int) else value
 
 
 def least(a: Expr, b: Expr) -> Expr:
-    return min(a, b) if isinstance(a, int) and isinstance(b, int) else tirx.Min(index(a), index(b))
+    if isinstance(a, int | Size) and isinstance(b, int | Size):
+        return sizes.smaller(a, b)
+    return tirx.Min(index(a), index(b))
 
 
 def dtype_of(expr: Expr) -> str:
@@ -61,11 +85,12 @@ def bytes_of(dtype: str) -> int:
     return max(1, tvm_ffi.dtype(dtype).bits // 8)
 
 
-def shape_of(buffer: Buffer) -> tuple[int, ...]:
-    return tuple(int(extent) for extent in buffer.ty.shape)
+def shape_of(buffer: Buffer) -> tuple[Extent, ...]:
+    """An extent that is not known before the call, such as one read from a tensor, is None."""
+    return tuple(map(sizes.from_expr, buffer.ty.shape))
 
 
-def new_buffer(name: str, shape: Sequence[int], dtype: str, scope: str = "global") -> Buffer:
+def new_buffer(name: str, shape: Sequence[Extent], dtype: str, scope: str = "global") -> Buffer:
     return tirx.decl_buffer([index(n) for n in shape], dtype, name, scope=scope, layout=None)
 
 
@@ -129,9 +154,12 @@ def substitute(node: Any, values: Mapping[Var, Expr]) -> Any:
 
 
 def analyzer(axes: Iterable[Axis]) -> tvm.sym.Analyzer:
-    knowing = tvm.sym.Analyzer()
+    knowing, axes = tvm.sym.Analyzer(), list(axes)
+    for symbol in sizes.symbols_in(axis.size for axis in axes if not axis.is_fixed):
+        low, _, high = symbol.range
+        knowing.bind(symbol.var, tvm.ir.Range(index(low), index(high + 1)))
     for axis in axes:
-        knowing.bind(axis.var, tvm.ir.Range(index(0), index(axis.extent)))
+        knowing.bind(axis.var, tvm.ir.Range(index(0), index(axis.size)))
     return knowing
 
 
@@ -143,7 +171,7 @@ def unflatten(flat: Expr, axes: Sequence[Axis]) -> dict[Var, Expr]:
     """The point of `axes` that comes `flat`-th in row-major order."""
     point = {}
     for axis in reversed(axes[1:]):
-        point[axis.var], flat = flat % axis.extent, flat // axis.extent
+        point[axis.var], flat = flat % axis.size, flat // axis.size
     return point | {axis.var: flat for axis in axes[:1]}
 
 
@@ -151,25 +179,30 @@ def unflatten(flat: Expr, axes: Sequence[Axis]) -> dict[Var, Expr]:
 class Linear:
     """An index as a sum of multiples of variables, and a rest that depends on `tangled` ones."""
 
-    steps: dict[Var, int] = field(default_factory=dict)
-    offset: int = 0
+    steps: dict[Var, Extent] = field(default_factory=dict)
+    offset: Extent = 0
     tangled: set[Var] = field(default_factory=set)
 
     def step(self, axis: Axis) -> int | None:
-        """How far one move along `axis` takes the index; None if that varies."""
+        """How far one move along `axis` takes the index; None if that is not one number."""
+        stride = self.stride(axis)
+        return None if isinstance(stride, Size) else stride
+
+    def stride(self, axis: Axis) -> Extent | None:
+        """The same, but it may depend on the call's sizes."""
         return None if axis.var in self.tangled else self.steps.get(axis.var, 0)
 
-    def add(self, expr: Expr, times: int = 1) -> Linear:
+    def add(self, expr: Expr, times: Extent = 1) -> Linear:
         if isinstance(expr, tirx.IntImm):
             self.offset += times * expr.value
         elif isinstance(expr, tirx.Var):
             self.steps[expr] = self.steps.get(expr, 0) + times
         elif isinstance(expr, tirx.Add | tirx.Sub):
             self.add(expr.a, times).add(expr.b, times if isinstance(expr, tirx.Add) else -times)
-        elif isinstance(expr, tirx.Mul) and isinstance(expr.b, tirx.IntImm):
-            self.add(expr.a, times * expr.b.value)
-        elif isinstance(expr, tirx.Mul) and isinstance(expr.a, tirx.IntImm):
-            self.add(expr.b, times * expr.a.value)
+        elif isinstance(expr, tirx.Mul) and (factor := sizes.from_expr(expr.b)) is not None:
+            self.add(expr.a, times * factor)
+        elif isinstance(expr, tirx.Mul) and (factor := sizes.from_expr(expr.a)) is not None:
+            self.add(expr.b, times * factor)
         else:
             self.tangled |= variables(expr)
         return self
@@ -179,7 +212,7 @@ def linear(expr: Expr) -> Linear:
     return Linear().add(expr)
 
 
-def row_major(shape: Sequence[int]) -> list[int]:
+def row_major(shape: Sequence[Extent]) -> list[Extent]:
     return [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
 
 

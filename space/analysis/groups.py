@@ -12,8 +12,9 @@ from tvm import tirx
 from tvm.ir import TensorLoad
 
 from space.analysis import expressions as ex
+from space.analysis import sizes
 from space.analysis.expressions import Buffer, Expr
-from space.analysis.stages import Compute, Routine, Stage
+from space.analysis.stages import Compute, Routine, Stage, covers
 from space.analysis.workload import Workload, multiplies
 
 # Inlining a stage that is read twice doubles it, so a chain of those has to stop somewhere.
@@ -140,18 +141,13 @@ def only_read(stage: Compute, source: Buffer) -> Expr | None:
 
 def _reads_once(reader: Compute, stage: Compute) -> bool:
     once = only_read(reader, stage.output) is not None
-    return once and ex.points(reader.all_axes) <= ex.points(stage.axes)
+    return once and sizes.range_of(ex.volume(reader.all_axes) - ex.volume(stage.axes)).high <= 0
 
 
 def _follows(stage: Compute, source: Buffer) -> bool:
     """Whether each element of `source` goes into exactly one element of the elementwise `stage`."""
     access = only_read(stage, source)
-    if stage.reduction or access is None:
-        return False
-    if not all(isinstance(extent, tirx.IntImm) for extent in source.ty.shape):
-        return False
-    dims = [(i, n) for i, n in zip(access.indices, ex.shape_of(source), strict=True) if n != 1]
-    return len(dims) == len(stage.axes) and dict(dims) == {a.var: a.extent for a in stage.axes}
+    return not stage.reduction and access is not None and covers(access, stage.axes)
 
 
 def _joined(group: Group, tail: Compute) -> Group:

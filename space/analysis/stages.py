@@ -12,6 +12,7 @@ from tvm import s_tir, tirx
 from tvm.ir import TensorLoad
 
 from space.analysis import expressions as ex
+from space.analysis import sizes
 from space.analysis.expressions import Axis, Buffer, Expr, Stmt, Var
 
 _REORDERABLE = (tirx.Add, tirx.Mul, tirx.Max, tirx.Min)
@@ -179,7 +180,7 @@ def _compute(routine: Routine) -> Compute | None:
     bounds = [bound for loop in loops for bound in (loop.min, loop.extent)]
     if not isinstance(realize, s_tir.SBlockRealize) or not _is_plain_store(realize):
         return None
-    if not all(isinstance(bound, tirx.IntImm) for bound in bounds):
+    if any(sizes.from_expr(bound) is None for bound in bounds):
         return None
     block, values = realize.block, {}
     spatial: list[Axis] = []
@@ -187,9 +188,9 @@ def _compute(routine: Routine) -> Compute | None:
     bindings = list(zip(block.iter_vars, realize.iter_values, strict=True))
     reducing = ex.variables([v for it, v in bindings if it.iter_type == tirx.IterVar.CommReduce])
     for loop in loops:
-        axis = Axis.named(loop.loop_var.name, loop.extent.value)
+        axis = Axis.named(loop.loop_var.name, sizes.from_expr(loop.extent))
         values[loop.loop_var] = loop.min
-        if axis.extent != 1:
+        if axis.size != 1:
             values[loop.loop_var] = ex.cast(ex.dtype_of(loop.loop_var), axis.var) + loop.min
             (reduced if loop.loop_var in reducing else spatial).append(axis)
     values |= {it.var: ex.substitute(value, values) for it, value in bindings}
@@ -212,7 +213,8 @@ def _compute(routine: Routine) -> Compute | None:
     by_address = any(ex.called(call) == "address_of" for call in ex.find(store, tvm.ir.Call))
     is_formula = stage.reads == ex.variables(stage.formulas) & (routine.reads | routine.writes)
     is_formula &= stage.output not in stage.reads and not by_address
-    return stage if is_formula and _fills_output(stage) else None
+    is_sized = all(None not in ex.shape_of(buffer) for buffer in stage.reads)
+    return stage if is_formula and is_sized and covers(stage.target, stage.axes) else None
 
 
 def _is_plain_store(realize: Stmt) -> bool:
@@ -232,13 +234,12 @@ def _term(store: Stmt) -> Expr | None:
     return None
 
 
-def _fills_output(stage: Compute) -> bool:
-    """Whether each axis indexes one whole dimension of the output."""
-    shape = stage.output.ty.shape
-    if not all(isinstance(extent, tirx.IntImm) for extent in shape):
-        return False
-    dims = [(i, int(n)) for i, n in zip(stage.target.indices, shape, strict=True) if int(n) != 1]
-    return len(dims) == len(stage.axes) and dict(dims) == {a.var: a.extent for a in stage.axes}
+def covers(access: Expr, axes: Sequence[Axis]) -> bool:
+    """Whether each axis indexes one whole dimension of the tensor."""
+    dims = [
+        (i, n) for i, n in zip(access.indices, ex.shape_of(access.source), strict=True) if n != 1
+    ]
+    return len(dims) == len(axes) and dict(dims) == {axis.var: axis.size for axis in axes}
 
 
 def _widen_indices(expr: Expr) -> Expr:
@@ -247,8 +248,8 @@ def _widen_indices(expr: Expr) -> Expr:
     def wide(part: Expr) -> Expr:
         if isinstance(part, tirx.IntImm):
             return ex.index(part.value)
-        if isinstance(part, tirx.Cast) and isinstance(part.value, tirx.Var):
-            return ex.cast("int64", part.value)
+        if isinstance(part, tirx.Cast) and ex.dtype_of(part.value) in ("int32", "int64"):
+            return wide(part.value) if not ex.loads(part) else ex.cast("int64", part)
         if isinstance(part, _INDEX_ARITHMETIC):
             return type(part)(wide(part.a), wide(part.b))
         return ex.cast("int64", part)

@@ -1,11 +1,11 @@
-"""A workload: a PrimFunc at known sizes, with its constants marked."""
+"""A workload: a PrimFunc over known ranges of sizes, with its constants marked."""
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import hashlib
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -16,30 +16,64 @@ from tvm import tirx
 from space.analysis import expressions as ex
 from space.analysis import stages
 from space.analysis.expressions import Buffer, Expr, Var
+from space.analysis.sizes import LARGEST, Extent, Range, Size, are_fixed, symbol, typical, value_of
 from space.analysis.stages import Compute, Routine, Stage
 
 
 @dataclass(frozen=True, eq=False)
 class Workload:
-    """`sizes` has a value for each of `symbols(func)`; `constants` are parameter positions."""
+    """`constants` are parameter positions, and `sizes` has an entry for each of `symbols(func)`.
+
+    A number there is the size to tune for, of an extent that may have any other.
+    """
 
     func: tirx.PrimFunc
     constants: tuple[int, ...] = ()
-    sizes: tuple[int, ...] = ()
+    sizes: tuple[int | Range, ...] = ()
 
     @functools.cached_property
     def key(self) -> str:
-        sizes = "@" + ",".join(map(str, self.sizes)) if self.sizes else ""
-        return structure_key(self.func, self.constants) + sizes
+        words = (
+            f"{n.low}..{n.high}:{n.typical}" if isinstance(n, Range) else n for n in self.sizes
+        )
+        suffix = "@" + ",".join(map(str, words)) if self.sizes else ""
+        return structure_key(self.func, self.constants) + suffix
+
+    @functools.cached_property
+    def ranges(self) -> tuple[Range, ...]:
+        return tuple(n if isinstance(n, Range) else Range(0, n, LARGEST) for n in self.sizes)
+
+    @functools.cached_property
+    def extents(self) -> tuple[Extent, ...]:
+        """What stands for each symbol in `sized`."""
+        names = [str(own.name) for own in symbols(self.func)]
+        unique = [f"{name}_{i}" if name in names[:i] else name for i, name in enumerate(names)]
+        return tuple(map(symbol, unique, self.ranges))
+
+    def at(self, sizes: Sequence[int]) -> Workload:
+        """The workload of one call."""
+        fixed = tuple(Range(size, size, size) for size in sizes)
+        return Workload(self.func, self.constants, fixed) if self.sizes else self
+
+    def taking_sizes(self, func: tirx.PrimFunc) -> tirx.PrimFunc:
+        """Marks a function over `extents` as one that gets all of the sizes, in their order."""
+        sizes = [
+            n.expr if isinstance(n, Size) else tirx.Var("fixed", "int64") for n in self.extents
+        ]
+        return func.with_attr("sizes", sizes) if sizes else func
 
     @functools.cached_property
     def sized(self) -> tirx.PrimFunc:
-        """The function with numbers for its symbolic extents."""
+        """The function with `extents` for its symbols."""
         if not self.sizes:
             return self.func
-        pairs = zip(symbols(self.func), self.sizes, strict=True)
-        numbers = {symbol: tirx.IntImm(ex.dtype_of(symbol), size) for symbol, size in pairs}
-        sized = ex.substitute(self.func, numbers)
+        values = {
+            own: ex.cast(ex.dtype_of(own), extent.expr)
+            if isinstance(extent, Size)
+            else tirx.IntImm(ex.dtype_of(own), extent)
+            for own, extent in zip(symbols(self.func), self.extents, strict=True)
+        }
+        sized = self.taking_sizes(ex.substitute(self.func.without_attr("sizes"), values))
         folding = ex.analyzer(())
 
         def fold(node: Expr) -> Expr:
@@ -75,29 +109,41 @@ class Workload:
     @functools.cached_property
     def constant_buffers(self) -> set[Buffer]:
         """The constants that may be packed. One with a symbolic extent has no one packed form."""
-        sized = [(self.params[i], self.func.params[i]) for i in self.constants]
-        return {param for param, original in sized if param.same_as(original)}
+        return {self.params[i] for i in self.constants if are_fixed(ex.shape_of(self.params[i]))}
 
     @functools.cached_property
     def bytes_moved(self) -> int:
-        """The size of all arguments: the least that a call reads and writes."""
+        """The size of all arguments: the least that a typical call reads and writes."""
         return sum(map(buffer_bytes, self.params))
 
     @functools.cached_property
     def tensor_bytes(self) -> int:
         """That, and the size of the tensors between its stages."""
-        with contextlib.suppress(TypeError):  # an extent of those may be known only at run time
-            return self.bytes_moved + sum(map(buffer_bytes, stages.statements(self.sized)[1]))
-        return self.bytes_moved
+        between = stages.statements(self.sized)[1]
+        known = (buffer for buffer in between if None not in ex.shape_of(buffer))
+        return self.bytes_moved + sum(map(buffer_bytes, known))
 
     @functools.cached_property
     def func_json(self) -> str:
         return str(tvm.ir.save_json(self.func))
 
     @functools.cached_property
-    def flops(self) -> int:
+    def flops_in_call(self) -> Extent:
         """Twice the multiply-adds as written."""
-        return sum(2 * ex.points(stage.all_axes) for stage in filter(multiplies, self._reductions))
+        return sum(2 * ex.volume(stage.all_axes) for stage in filter(multiplies, self._reductions))
+
+    @property
+    def flops(self) -> int:
+        return typical(self.flops_in_call)
+
+    @functools.cached_property
+    def work(self) -> Extent:
+        """A measure of a call's size: the points of its formulas, and its arguments' elements."""
+        volumes = [ex.volume(s.all_axes) for s in self.stages if isinstance(s, Compute)]
+        return sum([*volumes, *(math.prod(ex.shape_of(param)) for param in self.params)])
+
+    def value_at(self, extent: Extent, sizes: Sequence[int]) -> int:
+        return value_of(extent, dict(zip(map(str, self.extents), sizes, strict=True)))
 
     @functools.cached_property
     def longest_reduction(self) -> int:
@@ -105,7 +151,7 @@ class Workload:
 
 
 def buffer_bytes(buffer: Buffer) -> int:
-    return math.prod(ex.shape_of(buffer)) * ex.bytes_of(ex.buffer_dtype(buffer))
+    return typical(math.prod(ex.shape_of(buffer))) * ex.bytes_of(ex.buffer_dtype(buffer))
 
 
 def multiplies(stage: Compute) -> bool:
@@ -128,14 +174,25 @@ def rounds_to_integers(func: tirx.PrimFunc) -> bool:
 
 def structure_key(func: tirx.PrimFunc, constants: Sequence[int]) -> str:
     """A digest of structure, shapes, dtypes and constants. Names and attributes do not count."""
-    structure = tvm_ffi.structural_hash(tirx.PrimFunc(func.params, func.body)) % 2**64
+    plain, own_sizes = tirx.PrimFunc(func.params, func.body), func.attrs.get("sizes", None)
+    # Such a size need not be a parameter's extent, and would then be hashed by its address.
+    hashed = ([own_sizes, plain], True) if own_sizes else (plain, False)
+    structure = tvm_ffi.structural_hash(*hashed) % 2**64
     return hashlib.sha256(f"{structure} {sorted(constants)}".encode()).hexdigest()[:16]
 
 
 def symbols(func: tirx.PrimFunc) -> list[Var]:
-    """The symbolic extents of the parameters, in order of appearance."""
+    """Those of the attribute "sizes", or else the parameters' in order of appearance."""
     extents = [extent for param in func.params for extent in param.ty.shape]
-    return list(dict.fromkeys(ex.find(extents, tirx.Var)))
+    return list(func.attrs.get("sizes", None) or dict.fromkeys(ex.find(extents, tirx.Var)))
+
+
+def sizes_in(workload_key: str) -> tuple[int | Range, ...]:
+    def entry(text: str) -> int | Range:
+        low, *others = map(int, re.split(r"\.\.|:", text))
+        return Range(low, others[1], others[0]) if others else low
+
+    return tuple(entry(text) for text in workload_key.partition("@")[2].split(",") if text)
 
 
 def solve_sizes(func: tirx.PrimFunc, shapes: Mapping[int, Sequence[int]]) -> dict[Var, int]:

@@ -151,7 +151,7 @@ class _Matcher:
         # Zeros pad a sum of reads or of their products. No other reduction can be padded.
         pads = sums is not None and sums.combine is tirx.Add and _vanishes(sums.term)
         for theirs, ours in axes.items():
-            uneven = theirs in self._wanted.reduce_axes and not pads and ours.extent % theirs.extent
+            uneven = theirs in self._wanted.reduce_axes and not pads and ours.size % theirs.extent
             if uneven or ours.extent * _MOST_PADDING <= theirs.extent:
                 had = f"has {ours.extent} along {ours.var.name}"
                 return self._refuse(101, "extent", f"takes {theirs.extent} elements at a time", had)

@@ -24,15 +24,17 @@ from tvm.ir import TensorLoad
 from space.analysis import expressions as ex
 from space.analysis.axes import cuts, normalized
 from space.analysis.expressions import Axis, Buffer, Expr, Var
+from space.analysis.sizes import Extent, Size, ceil_div, range_of
 from space.analysis.stages import Compute, Reduction
 from space.code import SERIAL, UNROLLED, VECTOR, Code, threaded
 from space.cpu import Cpu
 from space.knobs import Choose
 from space.nest import Access, Loop, Nest, Work
-from space.sketches.sketch import Plan, ceil_div, choose_threads, first
+from space.sketches.sketch import Plan, choose_threads, first
 
 _MOST_SEGMENTS = 8
 _MOST_UNROLLED_TERMS = 25
+_SHORT_VECTOR_LANES = 4
 
 Point = dict[Var, Expr]
 Slots = list[tuple[Expr, int]]  # vectors handled side by side: each one's first index and lanes
@@ -70,18 +72,20 @@ class GenericSketch:
 
     def plan(self, choose: Choose) -> Plan:
         stage = self.stage
-        work = ex.points(stage.all_axes) * (self._operations + len(self._sizes)) / self._lanes
-        threads = choose_threads(choose, self.cpu, work)
+        each = (self._operations + len(self._sizes)) / self._lanes
+        threads = choose_threads(choose, self.cpu, ex.volume(stage.all_axes), each)
         kind = choose("lanes_along", self._kinds) if self._kinds else "spatial"
         axis = self._vector_axes.get(kind) or Axis.named("only", 1)
-        lanes = min(self._lanes, 1 << axis.extent.bit_length() - 1)
-        if kind == "spatial" and axis.extent < self._lanes:
+        longest = range_of(axis.size).high
+        lanes = min(self._lanes, 1 << longest.bit_length() - 1)
+        if kind == "spatial" and axis.is_fixed and axis.extent < self._lanes:
             lanes = axis.extent
         widths = (4, 8, 2, 1) if stage.reduction else (2, 1, 4)
-        most = min(axis.extent // lanes, max(1, 64 // (self._operations + 1)))
+        most = min(longest // lanes, max(1, 64 // (self._operations + 1)))
         vectors = choose("vectors", [n for n in widths if n <= most])
-        terms = ex.points(other for other in stage.reduce_axes if other is not axis)
-        unroll = 1 < terms <= _MOST_UNROLLED_TERMS and choose("unroll", (False, True))
+        terms = ex.volume(other for other in stage.reduce_axes if other is not axis)
+        is_short = isinstance(terms, int) and 1 < terms <= _MOST_UNROLLED_TERMS
+        unroll = is_short and choose("unroll", (False, True))
         parts = 1
         if stage.reduction and ex.points(stage.reduce_axes) >= 16 * ex.points(stage.axes):
             splits = (threads, 1) if ex.points(stage.axes) < threads else (1, threads)
@@ -90,9 +94,10 @@ class GenericSketch:
         counts = [1]
         if kind == "spatial" and parts == 1:
             others = ex.points(stage.axes) // axis.extent // (partner.extent if partner else 1)
-            counts = [threads, 1] if others < 8 * threads and others % threads else [1]
+            is_uneven = others % threads or not all(a.is_fixed for a in stage.axes)
+            counts = [threads, 1] if others < 8 * threads and is_uneven else [1]
             counts += [ceil_div(axis.extent, size) for size in (16, 64) if partner]
-        steps = max(1, axis.extent // (lanes * vectors))
+        steps = max(1, longest // (lanes * vectors))
         blocks = choose("blocks", dict.fromkeys(min(count, steps) for count in counts))
         nest = _Nest(stage, axis, lanes, vectors, blocks, partner, parts, unroll, threads, self.cpu)
         return Plan([self._describe(nest, kind)], nest.write)
@@ -181,8 +186,8 @@ class _Nest:
         axes = [self._piece, *axes] if self.parts > 1 else [*axes, self._piece]
         axes += [self.partner] if self.partner else []
         for count in range(1, len(axes)):
-            tasks = ex.points(axes[:count])
-            if tasks % self.threads == 0 or tasks >= 16 * self.threads:
+            tasks = ex.volume(axes[:count])
+            if tasks % self.threads == 0 or range_of(tasks).low >= 16 * self.threads:
                 return axes[:count], axes[count:]
         return axes, []
 
@@ -191,7 +196,7 @@ class _Nest:
         if sums is None or self.parts == 1:
             self._write(code, stage)
             return
-        shape = [self.parts, *(axis.extent for axis in stage.axes)]
+        shape = [self.parts, *(axis.size for axis in stage.axes)]
         partial = code.allocate("partial", shape, sums.dtype)
         target = ex.load(partial, [axis.var for axis in (self._piece, *stage.axes)])
         fresh = replace(sums, start=sums.neutral)
@@ -211,11 +216,11 @@ class _Nest:
                 for slots in sweep(code, start, stop, self.lanes, self.vectors, block, self.blocks):
                     self._fill(code, segment, point, slots)
 
-    def _segments(self, stage: Compute) -> Iterator[tuple[int, int, Compute]]:
+    def _segments(self, stage: Compute) -> Iterator[tuple[int, Extent, Compute]]:
         """Stretches of the vector axis within which no branch depends on the lane."""
         places = cuts(self.axis, stage.formulas)
         if not 2 < len(places) <= _MOST_SEGMENTS + 1:
-            yield 0, self.axis.extent, stage
+            yield 0, self.axis.size, stage
             return
         for start, stop in itertools.pairwise(places):
             knowing = tvm.sym.Analyzer()
@@ -248,7 +253,7 @@ class _Nest:
             code.store(ex.load(totals, [place]), ex.substitute(sums.neutral, point))
         part, parts = (point[_PIECE], self.parts) if sums.axes[0] is self.axis else (0, 1)
         with self._terms(code, sums, point) as inner:
-            for slots in sweep(code, 0, self.axis.extent, self.lanes, self.vectors, part, parts):
+            for slots in sweep(code, 0, self.axis.size, self.lanes, self.vectors, part, parts):
                 self._accumulate(code, sums, totals, inner, slots)
         while (width := width // 2) > 0:
             with code.loop("lane", width, VECTOR) as lane:
@@ -266,7 +271,7 @@ class _Nest:
         with contextlib.ExitStack() as stack:
             if self.parts > 1 and sums.axes[0] is not self.axis:
                 split = axes.pop(0)
-                share = stack.enter_context(_share(code, split.extent, point[_PIECE], self.parts))
+                share = stack.enter_context(_share(code, split.size, point[_PIECE], self.parts))
                 point = point | {split.var: share}
             yield point | stack.enter_context(code.grid(axes, UNROLLED if self.unroll else SERIAL))
 
@@ -282,20 +287,34 @@ _PIECE = tirx.Var("piece", "int64")
 
 
 def sweep(
-    code: Code, start: int, stop: int, lanes: int, vectors: int, part: Expr = 0, parts: int = 1
+    code: Code, start: int, stop: Extent, lanes: int, vectors: int, part: Expr = 0, parts: int = 1
 ) -> Iterator[Slots]:
     """Cover one of `parts` shares of a range: a loop of whole vectors, then a peeled tail."""
-    steps, rest = divmod(stop - start, lanes * vectors)
+    steps, rest = (stop - start) // (lanes * vectors), (stop - start) % (lanes * vectors)
     if steps:
         with _share(code, steps, part, parts) as step:
             yield [(start + (step * vectors + slot) * lanes, lanes) for slot in range(vectors)]
-    if rest:
-        with code.when(part >= parts - 1):
-            yield [(at, min(lanes, stop - at)) for at in range(stop - rest, stop, lanes)]
+    if not rest:
+        return
+    with code.when(part >= parts - 1):
+        if isinstance(rest, Size):
+            yield from _narrowing(code, stop - start, start, lanes * vectors, lanes)
+        else:
+            yield [(stop - rest + at, min(lanes, rest - at)) for at in range(0, rest, lanes)]
+
+
+def _narrowing(code: Code, length: Size, start: int, wider: int, lanes: int) -> Iterator[Slots]:
+    """What steps of `wider` leave of a run-time length, in ever narrower vectors."""
+    for width in (lanes, _SHORT_VECTOR_LANES, 1):
+        if width < wider and wider % width == 0:
+            done, wider = length // wider * wider, width
+            if count := length // width - done // width:
+                with code.loop("step", count) as step:
+                    yield [(start + done + step * width, width)]
 
 
 @contextlib.contextmanager
-def _share(code: Code, count: int, part: Expr, parts: int) -> Iterator[Expr]:
+def _share(code: Code, count: Extent, part: Expr, parts: int) -> Iterator[Expr]:
     size = ceil_div(count, parts)
     extent = size if count % parts == 0 else ex.least(size, count - part * size)
     with code.loop("step", extent) as step:

@@ -8,6 +8,7 @@ from tvm import s_tir, tirx
 
 from space.analysis import expressions as ex
 from space.analysis.expressions import Stmt
+from space.analysis.sizes import Extent, from_expr, typical
 from space.analysis.stages import Routine, perfect_nest
 from space.code import PARALLEL
 from space.cpu import Cpu
@@ -22,18 +23,19 @@ class RoutineSketch:
     def __init__(self, routine: Routine, cpu: Cpu) -> None:
         self._body, self._cpu = routine.body, cpu
         loops, inside = perfect_nest(routine.body)
-        extents = [max(1, getattr(loop.extent, "value", 1)) for loop in loops]
+        extents = [from_expr(loop.extent) or 1 for loop in loops]
         self._steps = math.prod(extents)
-        self._outer = next((loop for loop, n in zip(loops, extents, strict=True) if n > 1), None)
-        self._tasks = 1
+        self._outer = next((loop for loop, n in zip(loops, extents, strict=True) if n != 1), None)
+        self._tasks: Extent = 1
         if self._outer is not None and isinstance(inside, s_tir.SBlockRealize):
             bindings = zip(inside.block.iter_vars, inside.iter_values, strict=True)
             kinds = [it.iter_type for it, value in bindings if value.same_as(self._outer.loop_var)]
-            self._tasks = self._outer.extent.value if kinds == [tirx.IterVar.DataPar] else 1
+            self._tasks = from_expr(self._outer.extent) if kinds == [tirx.IterVar.DataPar] else 1
 
     def plan(self, choose: Choose) -> Plan:
-        parallel = self._tasks > 1 and choose_threads(choose, self._cpu, self._steps * 4) > 1
-        loops = (Loop("task", self._tasks, parallel), Loop("inner", self._steps / self._tasks))
+        parallel = self._tasks != 1 and choose_threads(choose, self._cpu, self._steps, 4) > 1
+        tasks, steps = (max(1, typical(count)) for count in (self._tasks, self._steps))
+        loops = (Loop("task", tasks, parallel), Loop("inner", steps / tasks))
         nest = Nest(loops, (), Work(scalar=8))
         return Plan([nest], lambda code: code.add(self._threaded() if parallel else self._body))
 

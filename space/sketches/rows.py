@@ -16,6 +16,7 @@ from tvm.ir import TensorLoad
 
 from space.analysis import expressions as ex
 from space.analysis.expressions import Axis, Buffer, Expr
+from space.analysis.sizes import range_of
 from space.analysis.stages import Compute
 from space.code import Code, threaded
 from space.cpu import Cpu
@@ -31,26 +32,29 @@ def row_dims(stages: Sequence[Compute]) -> int:
     """How many leading dimensions all the stages share without reading across them; 0 if none."""
     shapes = [ex.shape_of(stage.output) for stage in stages]
     # The widest stage keeps one real dimension for its vectors.
-    dims = max(max((dim for dim, n in enumerate(shape) if n > 1), default=0) for shape in shapes)
+    dims = max(max((dim for dim, n in enumerate(shape) if n != 1), default=0) for shape in shapes)
     dims = min(dims, *(_common(shape, shapes[0]) for shape in shapes))
     written = {stage.output for stage in stages}
     for stage in stages:
         for access in stage.loads:
             if access.source in written:
                 dims = min(dims, _common(access.indices, stage.target.indices))
-    return dims if any(extent > 1 for extent in shapes[0][:dims]) else 0
+    return dims if any(extent != 1 for extent in shapes[0][:dims]) else 0
 
 
 def _common(these: Sequence[Expr], those: Sequence[Expr]) -> int:
-    same = [tvm_ffi.structural_equal(a, b) for a, b in zip(these, those, strict=False)]
+    pairs = zip(map(ex.index, these), map(ex.index, those), strict=False)
+    same = [tvm_ffi.structural_equal(a, b) for a, b in pairs]
     return [*same, False].index(False)
 
 
 def _row_of(buffer: Buffer, dims: int) -> Buffer:
     """On the stack if it is small: taking it from TVM's pool costs as much as a short row."""
     shape, dtype = ex.shape_of(buffer)[dims:], ex.buffer_dtype(buffer)
-    is_small = math.prod(shape) * ex.bytes_of(dtype) <= _MOST_STACK_BYTES
-    return ex.new_buffer(buffer.name, shape, dtype, "local" if is_small else "global")
+    largest = [range_of(extent).high for extent in shape]
+    if math.prod(largest) * ex.bytes_of(dtype) <= _MOST_STACK_BYTES:
+        return ex.new_buffer(buffer.name, largest, dtype, "local")
+    return ex.new_buffer(buffer.name, shape, dtype)
 
 
 class Rows:
@@ -59,7 +63,7 @@ class Rows:
     def __init__(self, stages: Sequence[Compute], private: set[Buffer], cpu: Cpu) -> None:
         self._cpu, dims = cpu, row_dims(stages)
         self._axes = [Axis.named("row", n) for n in ex.shape_of(stages[0].output)[:dims]]
-        self._work = sum(ex.points(stage.all_axes) for stage in stages) * 12 / cpu.vector_bytes
+        self._points = sum(ex.volume(stage.all_axes) for stage in stages)
         self._scratch = {
             stage.output: _row_of(stage.output, dims) for stage in stages if stage.output in private
         }
@@ -79,7 +83,7 @@ class Rows:
         return replace(stage, axes=tuple(axis for axis in stage.axes if axis.var not in shared))
 
     def plan(self, choose: Choose, members: Sequence[Plan]) -> Plan:
-        parallel = choose_threads(choose, self._cpu, self._work) > 1
+        parallel = choose_threads(choose, self._cpu, self._points, 12 / self._cpu.vector_bytes) > 1
         rows = Loop("row", ex.points(self._axes), parallel)
         nests = [nest.inside(rows) for plan in members for nest in plan.nests]
         return Plan(nests, functools.partial(self._write, members, parallel))

@@ -1,10 +1,11 @@
-"""What a sketch is, and the arithmetic of tiles that all of them share."""
+"""What a sketch is, and the choice of threads that all of them share."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from typing import NamedTuple, Protocol
 
+from space.analysis.sizes import Extent, range_of
 from space.code import Code
 from space.cpu import Cpu
 from space.knobs import Choose, V
@@ -36,14 +37,12 @@ def first(name: str, values: Iterable[V]) -> V:
     return next(iter(values))
 
 
-def choose_threads(choose: Choose, cpu: Cpu, vector_operations: float) -> int:
-    if cpu.threads == 1 or vector_operations > _SURELY_PARALLEL_OPERATIONS:
+def choose_threads(choose: Choose, cpu: Cpu, points: Extent, operations_each: float) -> int:
+    """For work of so many vector operations at each point."""
+    least, _, most = (count * operations_each for count in range_of(points))
+    if cpu.threads == 1 or least > _SURELY_PARALLEL_OPERATIONS:
         return cpu.threads
-    if vector_operations < 200:
+    if most < 200:
         return 1
-    likely = vector_operations > 4000
+    likely = most > 4000
     return cpu.threads if choose("parallel", (likely, not likely)) else 1
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)

@@ -15,6 +15,7 @@ from tvm.ir import TensorLoad
 from space.analysis import expressions as ex
 from space.analysis.axes import normalized, split_divided
 from space.analysis.expressions import Axis, Buffer, Expr, Var
+from space.analysis.sizes import ceil_div
 from space.analysis.stages import Compute
 from space.code import Code, threaded
 from space.cpu import Cpu
@@ -22,7 +23,7 @@ from space.intrinsics.intrinsic import Intrinsic, as_bits
 from space.intrinsics.matcher import Fit, fits
 from space.knobs import Choose
 from space.nest import Access, Loop, Nest, Work
-from space.sketches.sketch import Plan, ceil_div, choose_threads
+from space.sketches.sketch import Plan, choose_threads
 
 Point = dict[Var, Expr]
 
@@ -49,7 +50,7 @@ class TensorizedSketch:
 
     def plan(self, choose: Choose) -> Plan:
         calls = self.calls[choose("fit", self.calls)]
-        parallel = choose_threads(choose, self._cpu, ex.points(calls.stage.all_axes) / 2) > 1
+        parallel = choose_threads(choose, self._cpu, ex.points(calls.stage.all_axes), 1 / 2) > 1
         return Plan([calls.describe(parallel)], functools.partial(calls.write, parallel))
 
 

@@ -20,13 +20,14 @@ from tvm import tirx
 from space.analysis import expressions as ex
 from space.analysis.contraction import Contraction, Operand, Window, reads_integers
 from space.analysis.expressions import Axis, Buffer, Expr, Var
+from space.analysis.sizes import Extent, Range, ceil_div, range_of, symbol, typical
 from space.code import VECTOR, Code, threaded
 from space.cpu import Cpu
 from space.knobs import Choose
 from space.nest import Access, Loop, Nest, Work
 from space.sketches.contraction.sketch import ContractionSketch
 from space.sketches.generic import sweep
-from space.sketches.sketch import Plan, ceil_div
+from space.sketches.sketch import Plan
 
 _LINE_FLOATS = 16  # the transforms take a whole cache line of channels at a time
 
@@ -105,7 +106,7 @@ def recognize(found: Contraction) -> Convolution | None:
     for window in data.windows:
         form = ex.linear(window.index)
         pixel = [a for a in found.axes if form.step(a) == 1 and not weights.uses(a)]
-        tap = [a for a in found.reduce_axes if form.step(a) in (1, -1) and a.extent == 3]
+        tap = [a for a in found.reduce_axes if form.step(a) in (1, -1) and a.size == 3]
         if form.tangled or (len(pixel), len(tap), len(form.steps)) != (1, 1, 2):
             return None
         slides.append((window, pixel[0], tap[0]))
@@ -114,6 +115,8 @@ def recognize(found: Contraction) -> Convolution | None:
     others = [axis for axis in found.axes if axis not in pixels]
     filters = [axis for axis in others if weights.uses(axis) and not data.uses(axis)]
     if len(channels) != 1 or len(filters) != 1 or channels[0].stop is not None:
+        return None
+    if not (channels[0].is_fixed and filters[0].is_fixed):
         return None
     images = [axis for axis in others if not weights.uses(axis)]
     groups = [axis for axis in others if weights.uses(axis) and data.uses(axis)]
@@ -132,35 +135,42 @@ class WinogradSketch:
     def plan(self, choose: Choose) -> Plan:
         conv, threads = self._conv, self._cpu.threads
         outputs = choose("outputs", (4, 2))
-        tiles = ex.points(_tile_axes(conv, outputs))
+        tiles = ex.volume(_tile_axes(conv, outputs))
         # A block should be about as large as the L2 and give its matmuls a few row tiles.
         tile_bytes = 4 * (outputs + 2) ** 2 * ex.points(conv.groups)
         tile_bytes *= conv.channel.extent + conv.filter.extent
         sizes = [max(12, int(self._cpu.l2_bytes * share) // tile_bytes) for share in (0.5, 1, 2, 4)]
-        counts = [threads * ceil_div(tiles, size * threads) for size in sizes]
-        counts = [count for count in counts if tiles >= 6 * count]
-        layout = self._layout(outputs, choose("tile_blocks", dict.fromkeys([1, *counts])))
+        counts = {size: threads * ceil_div(tiles, size * threads) for size in sizes}
+        if isinstance(tiles, int):
+            some = [count for count in counts.values() if tiles >= 6 * count]
+            blocks = choose("tile_blocks", dict.fromkeys([1, *some]))
+        else:
+            blocks = counts.get(choose("block_tiles", [0, *counts]), 1)
+        layout = self._layout(outputs, blocks)
         matmuls = layout.matmuls.plan(choose)
         nests = [*matmuls.nests, *layout.transform_nests]
-        if layout.blocks > 1:
-            nests = [nest.inside(Loop("block", layout.blocks, threads > 1)) for nest in nests]
+        if blocks != 1:
+            nests = [nest.inside(Loop("block", typical(blocks), threads > 1)) for nest in nests]
         return Plan(nests, functools.partial(layout.write, matmuls), exact=False)
 
 
 def _tile_axes(conv: Convolution, outputs: int) -> list[Axis]:
-    return [*conv.images, *(Axis(axis.var, ceil_div(axis.extent, outputs)) for axis in conv.pixels)]
+    return [*conv.images, *(Axis(axis.var, ceil_div(axis.size, outputs)) for axis in conv.pixels)]
 
 
 class _Layout:
     """The buffers and the transforms for one tile size and one number of blocks."""
 
     def __init__(
-        self, conv: Convolution, cpu: Cpu, constants: Set[Buffer], outputs: int, blocks: int
+        self, conv: Convolution, cpu: Cpu, constants: Set[Buffer], outputs: int, blocks: Extent
     ) -> None:
         self.conv, self.outputs, self.blocks, self.size = conv, outputs, blocks, outputs + 2
         self._threads, self._lanes = cpu.threads, cpu.vector_bytes // 4
         self._tile_axes = _tile_axes(conv, outputs)
-        self._tile = Axis.named("tile", ceil_div(ex.points(self._tile_axes), blocks))
+        self._block_tiles = ceil_div(ex.volume(self._tile_axes), blocks)
+        _, usual, most = range_of(self._block_tiles)
+        is_fixed = isinstance(self._block_tiles, int)
+        self._tile = Axis.named("tile", symbol("tiles", Range(usual * is_fixed, usual, most)))
         self._i, self._j = Axis.named("i", self.size), Axis.named("j", self.size)
         self._inputs, self._sums = self._planes("V", conv.channel), self._planes("M", conv.filter)
         total = tirx.Var("total", "float32")
@@ -176,9 +186,9 @@ class _Layout:
         """An element of a buffer with a plane for each (i, j). A spare line staggers the planes."""
         axes = [*self.conv.groups, self._tile, channel]
         buffer = ex.new_buffer(
-            name, [self.size, self.size, ex.points(axes) + _LINE_FLOATS], "float32"
+            name, [self.size, self.size, ex.volume(axes) + _LINE_FLOATS], "float32"
         )
-        strides = ex.row_major([axis.extent for axis in axes])
+        strides = ex.row_major([axis.size for axis in axes])
         place = sum(axis.var * stride for axis, stride in zip(axes, strides, strict=True))
         return ex.load(buffer, [self._i.var, self._j.var, place])
 
@@ -197,6 +207,7 @@ class _Layout:
         return functools.reduce(tirx.Add, (term(r, s) for r in range(3) for s in range(3)))
 
     def write(self, matmuls: Plan, code: Code) -> None:
+        code.define(self._tile.size, self._block_tiles)
         with code.loop("block", self.blocks, threaded(self._threads > 1)) as block:
             code.add(tirx.AllocBuffer(self._inputs.source))
             code.add(tirx.AllocBuffer(self._sums.source))
@@ -212,9 +223,9 @@ class _Layout:
         with code.grid([self._tile, *self.conv.groups], parallel) as point:
             # The last block may repeat the last tile, which then writes the same values again.
             tile = ex.least(
-                block * self._tile.extent + point[self._tile.var], ex.points(self._tile_axes) - 1
+                block * self._tile.size + point[self._tile.var], ex.volume(self._tile_axes) - 1
             )
-            point |= ex.unflatten(tile, self._tile_axes)
+            point |= code.unflattened(tile, self._tile_axes)
             point |= {axis.var: point[axis.var] * self.outputs for axis in self.conv.pixels}
             for ((start, lanes),) in sweep(code, 0, channel.extent, _LINE_FLOATS, 1):
                 yield point | {channel.var: start}, lanes
@@ -246,8 +257,8 @@ class _Layout:
     def _transform_input(self, code: Code, block: Expr) -> None:
         conv = self.conv
         value = conv.data.value
-        if any(axis.extent % self.outputs for axis in conv.pixels):
-            inside = tirx.all(*(window.axis.var < window.axis.extent for window in conv.windows))
+        if any(axis.size % self.outputs for axis in conv.pixels):
+            inside = tirx.all(*(window.axis.var < window.axis.size for window in conv.windows))
             value = tirx.if_then_else(inside, value, tirx.const(0, "float32"))
         for point, lanes in self._each_vector(code, block, conv.channel):
 
@@ -267,7 +278,7 @@ class _Layout:
 
     def _transform_output(self, code: Code, block: Expr) -> None:
         conv, found = self.conv, self.conv.found
-        ragged = [axis for axis in conv.pixels if axis.extent % self.outputs]
+        ragged = [axis for axis in conv.pixels if axis.size % self.outputs]
         with code.repeating_stores():
             for point, lanes in self._each_vector(code, block, conv.filter):
 
@@ -281,7 +292,7 @@ class _Layout:
                     at |= {
                         a.var: point[a.var] + n for a, n in zip(conv.pixels, (i, j), strict=True)
                     }
-                    inside = [ex.index(at[axis.var]) < axis.extent for axis in ragged]
+                    inside = [ex.index(at[axis.var]) < axis.size for axis in ragged]
                     with code.when(not inside or tirx.all(*inside)):
                         code.store(
                             ex.substitute(found.target, at), ex.substitute(found.epilogue, at)

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import tvm
-from tvm import relax, tirx
+from tvm import relax
 
-Shape = tuple[int, ...]
+from space.analysis import sizes
+from space.analysis.sizes import Extent
+
+Shape = tuple[Extent, ...]
 
 NARROW_FLOATS = ("float16", "bfloat16")
 _INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
@@ -24,7 +27,7 @@ def operator(expr: relax.Expr | None) -> str | None:
 
 
 def shape_of(tensor: relax.Expr) -> Shape:
-    return tuple(int(extent) for extent in tensor.ty.shape.values)
+    return tuple(map(sizes.from_expr, tensor.ty.shape.values))
 
 
 def dtype_of(tensor: relax.Expr) -> str:
@@ -40,15 +43,41 @@ def sum_dtype(tensor: relax.Expr) -> str:
     return "float32" if dtype_of(tensor) in NARROW_FLOATS else dtype_of(tensor)
 
 
-def is_static(ty: relax.Type) -> bool:
-    """Whether `ty` is a tensor, or a tuple of them, with every extent known."""
+def is_sized(ty: relax.Type) -> bool:
+    """Whether `ty` is a tensor, or a tuple of them, whose extents are known before it runs."""
     if isinstance(ty, relax.TupleType):
-        return all(is_static(field) for field in ty.fields)
+        return all(is_sized(field) for field in ty.fields)
     return (
         isinstance(ty, relax.TensorType)
         and isinstance(ty.shape, relax.ShapeExpr)
-        and all(isinstance(extent, tirx.IntImm) for extent in ty.shape.values)
+        and all(sizes.from_expr(extent) is not None for extent in ty.shape.values)
     )
+
+
+def tensor_type(shape: Sequence[Extent], dtype: str) -> relax.TensorType:
+    return relax.TensorType(shape_expr(shape), dtype)
+
+
+def shape_expr(shape: Sequence[Extent]) -> relax.ShapeExpr:
+    return relax.ShapeExpr([n.expr if isinstance(n, sizes.Size) else int(n) for n in shape])
+
+
+def extents_in(expr: relax.Expr) -> Iterator[Extent]:
+    """The extents of all that `expr` reads, and the numbers among its arguments."""
+    if tvm.ir.is_prim_expr(expr):
+        yield sizes.from_expr(expr) or 0
+    elif isinstance(expr, relax.Call | relax.Tuple):
+        for part in expr.args if isinstance(expr, relax.Call) else expr.fields:
+            yield from extents_in(part)
+    elif isinstance(expr, relax.ShapeExpr):
+        yield from map(sizes.from_expr, expr.values)
+    elif isinstance(expr.ty, relax.TensorType) and is_sized(expr.ty):
+        yield from shape_of(expr)
+
+
+def is_fixed(expr: relax.Expr) -> bool:
+    """Whether it is the same computation at all of a model's sizes."""
+    return sizes.are_fixed(extents_in(expr))
 
 
 def is_constant(expr: relax.Expr) -> bool:
@@ -72,25 +101,32 @@ def like(tensor: relax.Expr, value: Any) -> relax.Expr:
     return constant(value, dtype_of(tensor))
 
 
-def positions_along(tensor: relax.Expr, axis: int) -> relax.Expr:
-    """0, 1, 2 and so on, shaped to broadcast along one axis of `tensor`."""
-    extent, *later = shape_of(tensor)[axis:]
-    return constant(np.arange(extent).reshape(extent, *[1] * len(later)), "int64")
-
-
 def cast(tensor: relax.Expr, dtype: str) -> relax.Expr:
     return tensor if dtype_of(tensor) == dtype else relax.op.astype(tensor, dtype)
 
 
-def sliced(tensor: relax.Expr, axis: int, begin: int, end: int) -> relax.Expr:
-    if begin == 0 and end >= shape_of(tensor)[axis]:
+def sliced(tensor: relax.Expr, axis: int, begin: Extent, end: Extent) -> relax.Expr:
+    extent = shape_of(tensor)[axis]
+    if begin == 0 and sizes.range_of(end - extent).low >= 0:
         return tensor
-    return relax.op.strided_slice(tensor, [axis % tensor.ty.ndim], [begin], [end])
+    if sizes.are_fixed([begin, end, extent]):
+        return relax.op.strided_slice(tensor, [axis % tensor.ty.ndim], [begin], [end])
+    return window(tensor, {axis % tensor.ty.ndim: (begin, sizes.smaller(end, extent), 1)})
 
 
-def reshape(tensor: relax.Expr, shape: Sequence[int]) -> relax.Call:
+def window(tensor: relax.Expr, spans: Mapping[int, tuple[Extent, Extent, int]]) -> relax.Call:
+    """A slice whose begin, end and step along each of these axes are taken as they are."""
+    columns = [shape_expr(column).values for column in zip(*spans.values(), strict=True)]
+    return relax.op.strided_slice(tensor, list(spans), *map(list, columns), assume_inbound=True)
+
+
+def reshape(tensor: relax.Expr, shape: Sequence[Extent]) -> relax.Call:
     """Takes `shape` literally, where Relax's own would read a list's 0 as "keep this axis"."""
-    return relax.op.reshape(tensor, relax.ShapeExpr(list(shape)))
+    return relax.op.reshape(tensor, shape_expr(shape))
+
+
+def broadcast_to(tensor: relax.Expr, shape: Sequence[Extent]) -> relax.Call:
+    return relax.op.broadcast_to(tensor, shape_expr(shape))
 
 
 def tensors_in(expr: relax.Expr) -> Iterator[relax.Expr]:

@@ -9,6 +9,9 @@ import tvm
 import tvm_ffi
 from tvm import relax, tirx
 
+from space.analysis.expressions import shape_of
+from space.analysis.sizes import from_expr
+from space.analysis.workload import symbols
 from tasks.graph import expressions as ex
 from tasks.graph.graph import Graph, kernels_of
 from tasks.graph.lowering import lower, lower_module
@@ -46,11 +49,11 @@ class CallTasks:
         self._task = functools.cache(self._make)
 
     def of(self, call: relax.Expr) -> Task | None:
-        """None for anything but a call of an unscheduled PrimFunc on tensors of fixed shape."""
+        """None for anything but a call of an unscheduled PrimFunc on tensors of known sizes."""
         if ex.operator(call) != "call_tir" or call.args[0] not in self._kernels:
             return None
         operands = call.args[1].fields
-        if not all(ex.is_static(tensor.ty) for tensor in (call, *operands)):
+        if not all(ex.is_sized(tensor.ty) for tensor in (call, *operands)):
             return None
         constants = tuple(i for i, operand in enumerate(operands) if ex.is_constant(operand))
         return self._task(call.args[0], constants, len(operands))
@@ -60,14 +63,14 @@ class CallTasks:
 
     def _make(self, symbol: relax.GlobalVar, constants: tuple[int, ...], reads: int) -> Task | None:
         func = self._kernels[symbol]
-        fixed = all(
-            tirx.is_buffer_var(param) and all(isinstance(n, tirx.IntImm) for n in param.shape)
-            for param in func.params
+        is_sized = all(
+            tirx.is_buffer_var(param) and None not in shape_of(param) for param in func.params
         )
-        if not fixed or func.attrs.get("tirx.is_scheduled", False):
+        if not is_sized or func.attrs.get("tirx.is_scheduled", False):
             return None
         inputs = input_sampler(func, reads)
-        return Task(func, symbol.name_hint, constants=constants, inputs=inputs, cache="cold")
+        axes = {str(var.name): from_expr(var).range for var in symbols(func)}  # type: ignore[union-attr]
+        return Task(func, symbol.name_hint, 1, constants, inputs, cache="cold", axes=axes)
 
 
 def tasks_by_result(graph: Graph) -> dict[relax.Var, Task]:

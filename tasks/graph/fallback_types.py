@@ -75,5 +75,4 @@ def _parsed(text: str, shape: Sequence[int | str | None] | None = None) -> onnx.
         return helper.make_map_type_proto(number, _parsed(value.strip()))
     if kind != "tensor":
         raise CannotRun(f"it gives a {text}")
-    extents = None if shape is None else [n if isinstance(n, int) else None for n in shape]
-    return helper.make_tensor_type_proto(number, extents)
+    return helper.make_tensor_type_proto(number, shape)

@@ -43,6 +43,8 @@ def fold(call: relax.Call) -> relax.Expr | None:
     operands, name = list(ex.tensors_in(call)), ex.operator(call)
     if name == "call_tir" or not all(map(ex.is_constant, operands)) or stays_stored(call):
         return None
+    if not ex.is_fixed(call):
+        return None
     if _elements(call.ty) - sum(_elements(x.ty) for x in operands) > _MOST_GROWTH_ELEMENTS:
         return None
     with np.errstate(all="ignore"):

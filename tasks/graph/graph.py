@@ -1,4 +1,4 @@
-"""A Relax function without control flow or unknown extents, in a form that is easy to rewrite."""
+"""A Relax function with no control flow and no data-dependent shape, in a form easy to rewrite."""
 
 from __future__ import annotations
 
@@ -10,7 +10,9 @@ import tvm
 import tvm_ffi
 from tvm import relax, tirx
 
+from space.analysis import sizes
 from tasks.graph import expressions as ex
+from tasks.graph.equal_extents import require_equal
 from tasks.graph.errors import UnsupportedNode
 from tasks.graph.folding import fold
 from tasks.graph.indexing import IndexCheck, guarded, require_within
@@ -30,7 +32,8 @@ class Graph:
     source model that it comes from; names need not be unique.
 
     No kernel leaves its memory, whatever its indices. `index_checks` says which tensors a call has
-    to look at to know that they were in range; those are kept like results.
+    to look at to know that they were in range; those are kept like results. `limits` says the same
+    of the call's sizes.
     """
 
     def __init__(self, params: Sequence[relax.Var]) -> None:
@@ -39,6 +42,8 @@ class Graph:
         self.result: relax.Expr = relax.Tuple([])
         self.kernels: dict[relax.GlobalVar, tirx.PrimFunc] = {}  # what call_tir refers to
         self.index_checks: list[IndexCheck] = []
+        self.limits: list[sizes.Limit] = []
+        self.size_values: dict[relax.Expr, np.ndarray] = {}  # while a model is read
         self.positions: dict[relax.Var, int] = {}
         self.node = ""  # during a rewrite, the name of the call that a rule is given
         self._rules: Sequence[Rule] = ()
@@ -49,7 +54,7 @@ class Graph:
     @classmethod
     def from_function(cls, function: relax.Function, mod: tvm.IRModule) -> Graph:
         for param in function.params:
-            if not (isinstance(param.ty, relax.TensorType) and ex.is_static(param.ty)):
+            if not (isinstance(param.ty, relax.TensorType) and ex.is_sized(param.ty)):
                 raise InputError(
                     f"parameter {param.name} is {param.ty}; give it a fixed shape, for example "
                     "with relax.transform.BindSymbolicVars."
@@ -74,6 +79,12 @@ class Graph:
         """What must still be there after a call: the results and the checked indices."""
         return [*ex.tensors_in(self.result), *(check.indices for check in self.index_checks)]
 
+    def require(self, size: sizes.Extent, most: sizes.Extent, node: str) -> None:
+        """Makes a call check that `size` is at most `most`, if that is in doubt."""
+        is_noted = any(limit[:2] == (size, most) for limit in self.limits)
+        if sizes.range_of(size - most).high > 0 and not is_noted:
+            self.limits.append(sizes.Limit(size, most, node))
+
     def is_shared(self, expr: relax.Expr) -> bool:
         """During a rewrite, whether `expr` has more than one reader."""
         return expr in self._shared
@@ -81,7 +92,7 @@ class Graph:
     def rewritten(self, *rules: Rule, spared: Spared | None = None) -> Graph:
         """A copy with `rules` applied, and without what the result does not need."""
         graph, spared = Graph(self.params), spared or {}
-        graph.kernels = self.kernels
+        graph.kernels, graph.limits = self.kernels, self.limits
         readers = self._prune()
         moved: dict[relax.Expr, relax.Expr] = {}
         for var, value in self.bindings.items():
@@ -129,6 +140,8 @@ class Graph:
         call = ex.recall(expr, *(self.emit(argument, name) for argument in expr.args))
         key = _identity(call)
         if key not in self._known:
+            if not ex.is_fixed(call):
+                require_equal(call)
             self._known[key] = self._emit_call(self._types.normalize(call), name)
         return self._known[key]
 
@@ -140,15 +153,17 @@ class Graph:
             return ex.constant([int(extent) for extent in call.args[0].values], "int64")
         if ex.operator(call) == "tensor_to_shape" and ex.is_constant(call.args[0]):
             return relax.ShapeExpr(ex.array_of(call.args[0]).tolist())
-        if not ex.is_static(call.ty):
+        if not ex.is_sized(call.ty):
             reason = "the shape of its result depends on the data"
             raise UnsupportedNode(name, str(ex.operator(call)), reason)
-        if isinstance(call.ty, relax.TensorType) and min(ex.shape_of(call), default=0) < 0:
+        shape = ex.shape_of(call) if isinstance(call.ty, relax.TensorType) else ()
+        lowest = {str(axis): axis.range.low for axis in sizes.symbols_in(shape)}
+        if min(smallest := tuple(sizes.value_of(n, lowest) for n in shape), default=0) < 0:
             raise InputError(
-                f"node {name!r}: its result would have the shape {ex.shape_of(call)}; give the "
-                "model a larger input."
+                f"node {name!r}: its result would have the shape {smallest}; give the model a "
+                "larger input."
             )
-        if isinstance(call.ty, relax.TensorType) and 0 in ex.shape_of(call):
+        if 0 in shape and not lowest:
             return ex.like(call, np.empty(ex.shape_of(call)))
         if (value := fold(call)) is not None:
             return value
@@ -159,7 +174,10 @@ class Graph:
         return self._bind(call, name)
 
     def _bind(self, value: relax.Expr, name: str) -> relax.Var:
-        var = relax.Var(name, value.ty)
+        ty = value.ty
+        if isinstance(ty, relax.TensorType) and not sizes.are_fixed(shape := ex.shape_of(value)):
+            ty = ex.tensor_type(shape, ex.dtype_of(value))  # equal extents then look alike to TVM
+        var = relax.Var(name, ty)
         self.bindings[var], self.positions[var] = value, len(self.positions)
         return var
 

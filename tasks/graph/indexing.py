@@ -15,6 +15,7 @@ from tvm import relax, te, tirx
 from tvm.script.ir_builder import IRBuilder
 from tvm.script.ir_builder import tirx as T
 
+from space.analysis.sizes import Extent, range_of, typical
 from tasks.graph import expressions as ex
 from tuner.errors import InputError
 
@@ -38,7 +39,7 @@ class IndexCheck(NamedTuple):
     """Every element of `indices` must lie in [-extent, extent)."""
 
     indices: relax.Var
-    extent: int
+    extent: Extent
     node: str
 
 
@@ -59,7 +60,7 @@ def guarded(graph: Graph, call: relax.Expr, node: str) -> relax.Expr:
     return call
 
 
-def require_within(graph: Graph, indices: relax.Expr, extent: int, node: str) -> None:
+def require_within(graph: Graph, indices: relax.Expr, extent: Extent, node: str) -> None:
     """Checks constant indices now, and notes any others in `graph.index_checks`."""
     # Checking the tensor behind a view leaves the view free to fuse with its reader.
     while (view := graph.producer(indices, *_VIEWS)) is not None and _keeps_values(view):
@@ -67,14 +68,19 @@ def require_within(graph: Graph, indices: relax.Expr, extent: int, node: str) ->
     if ex.is_constant(indices):
         values = ex.array_of(indices)
         for index in (int(values.min()), int(values.max())) if values.size else ():
-            if not -extent <= index < extent:
+            if not -typical(extent) <= index < typical(extent):
                 raise InputError(
                     f"node {node!r}: the index {index} is outside an axis of {extent}; check the "
                     "export and the shapes of the inputs."
                 )
+            graph.require(max(index + 1, -index), extent, node)
     elif extent == 0:
         raise InputError(f"node {node!r}: it indexes an empty axis; give the model a larger input.")
-    elif not any(c.indices.same_as(indices) and c.extent <= extent for c in graph.index_checks):
+    elif not any(
+        c.indices.same_as(indices) and range_of(c.extent - extent).high <= 0
+        for c in graph.index_checks
+    ):
+        graph.require(1, extent, node)
         graph.index_checks.append(IndexCheck(indices, extent, node))
 
 
@@ -91,21 +97,22 @@ def gather_nd(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
 
 
 def scatter_elements(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
-    return _scatter(builder, call, _along_axis(call), ex.shape_of(call.args[1]))
+    return _scatter(builder, call, _along_axis(call))
 
 
 def scatter_nd(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
-    return _scatter(builder, call, _by_coordinates(call, 0), ex.shape_of(call.args[2]))
+    return _scatter(builder, call, _by_coordinates(call, 0))
 
 
-# From the indices and a point of a gather's result or a scatter's updates, to a point of the data.
-Locate = Callable[[te.Tensor, Point], Point]
+# From the data's shape, the indices, and a point of a gather's result or of a scatter's updates,
+# to a point of the data.
+Locate = Callable[[Point, te.Tensor, Point], Point]
 
 
 def _along_axis(call: relax.Call) -> Locate:
-    shape, (axis,) = ex.shape_of(call.args[0]), ex.axes_of(call.args[0], [call.attrs.axis])
+    (axis,) = ex.axes_of(call.args[0], [call.attrs.axis])
 
-    def locate(indices: te.Tensor, point: Point) -> Point:
+    def locate(shape: Point, indices: te.Tensor, point: Point) -> Point:
         return (*point[:axis], _wrapped(indices[tuple(point)], shape[axis]), *point[axis + 1 :])
 
     return locate
@@ -113,9 +120,9 @@ def _along_axis(call: relax.Call) -> Locate:
 
 def _by_coordinates(call: relax.Call, batch_axes: int) -> Locate:
     *lists, depth = ex.shape_of(call.args[1])
-    extents = ex.shape_of(call.args[0])[batch_axes:][:depth]
 
-    def locate(indices: te.Tensor, point: Point) -> Point:
+    def locate(shape: Point, indices: te.Tensor, point: Point) -> Point:
+        extents = list(shape)[batch_axes:][:depth]
         which, rest = point[: len(lists)], point[len(lists) :]
         given = [_wrapped(indices[(*which, i)], extent) for i, extent in enumerate(extents)]
         return (*point[:batch_axes], *given, *rest)
@@ -123,40 +130,40 @@ def _by_coordinates(call: relax.Call, batch_axes: int) -> Locate:
     return locate
 
 
-def _wrapped(index: tirx.Expr, extent: int) -> tirx.Expr:
+def _wrapped(index: tirx.Expr, extent: tirx.Expr) -> tirx.Expr:
     return tirx.floormod(index.astype("int64"), extent)
 
 
 def _gather(builder: relax.BlockBuilder, call: relax.Call, locate: Locate) -> relax.Expr:
-    def gather(data: te.Tensor, indices: te.Tensor) -> te.Tensor:
-        return te.compute(ex.shape_of(call), lambda *point: data[locate(indices, point)], "gather")
+    def gather(data: te.Tensor, indices: te.Tensor, shape: Point) -> te.Tensor:
+        return te.compute(shape, lambda *point: data[locate(data.shape, indices, point)], "gather")
 
-    return builder.call_te(gather, *call.args)
+    return builder.call_te(gather, *call.args, list(call.ty.shape.values))
 
 
-def _scatter(
-    builder: relax.BlockBuilder, call: relax.Call, locate: Locate, extents: ex.Shape
-) -> relax.Expr:
+def _scatter(builder: relax.BlockBuilder, call: relax.Call, locate: Locate) -> relax.Expr:
     """In order, so that of two updates to one place the later wins."""
-    shape, combine = ex.shape_of(call), _UPDATES[call.attrs.reduction]
+    combine, is_nd = _UPDATES[call.attrs.reduction], ex.operator(call) == "scatter_nd"
 
     def write(inputs: Sequence[tirx.Var], outputs: Sequence[tirx.Var]) -> tirx.Stmt:
         (data, indices, updates), (result,) = inputs, outputs
-        with IRBuilder() as copy, _points(shape) as point:
+        with IRBuilder() as copy, _points(data.shape) as point:
             T.buffer_store(result, data[point], point)
-        with IRBuilder() as update, _points(extents) as point:
-            place = locate(indices, point)
+        with IRBuilder() as update, _points((updates if is_nd else indices).shape) as point:
+            place = locate(data.shape, indices, point)
             T.buffer_store(result, combine(result[place], updates[point]), place)
         return tirx.SeqStmt([copy.get(), update.get()])
 
     def scatter(*tensors: te.Tensor) -> te.Tensor:
-        return te.extern([shape], list(tensors), write, "scatter", dtype=ex.dtype_of(call))
+        return te.extern(
+            [tensors[0].shape], list(tensors), write, "scatter", dtype=ex.dtype_of(call)
+        )
 
     return builder.call_te(scatter, *call.args)
 
 
 @contextlib.contextmanager
-def _points(shape: ex.Shape) -> Iterator[Point]:
+def _points(shape: Point) -> Iterator[Point]:
     with contextlib.ExitStack() as loops:
         loops.enter_context(T.serial(0, 1))  # a scalar has no loop of its own to hold its store
-        yield tuple(loops.enter_context(T.serial(0, tirx.const(n, "int64"))) for n in shape)
+        yield tuple(loops.enter_context(T.serial(0, n.astype("int64"))) for n in shape)

@@ -66,7 +66,7 @@ def sink_through_elementwise(graph: Graph, call: relax.Call) -> relax.Expr | Non
     if orders[0] is not None and all(order == orders[0] for order in orders):
         return _sink_transpose(call, orders[0])
     reshape = graph.producer(_latest(graph, full), "reshape")
-    if reshape is not None and reshape.args[0] in graph.bindings:
+    if shape and reshape is not None and reshape.args[0] in graph.bindings:
         return _sink_reshape(call, ex.shape_of(reshape.args[0]))
     return None
 
@@ -136,7 +136,7 @@ def join_across_reshape(graph: Graph, call: relax.Call) -> relax.Expr | None:
     edges = [math.prod(shape[:axis]) for axis in range(len(shape))]
     if not starts or not starts.keys() <= set(edges):
         return None
-    runs = [starts[max(start for start in starts if start <= edge)] for edge in edges]
+    runs = list(itertools.accumulate(edges, lambda run, edge: starts.get(edge, run), initial=0))[1:]
     stored = sorted(range(len(shape)), key=runs.__getitem__)
     viewed = ex.reshape(inner.args[0], [shape[axis] for axis in stored])
     return op.permute_dims(viewed, [stored.index(axis) for axis in ex.permutation_of(call)])

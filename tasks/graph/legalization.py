@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from tvm import relax, te, tirx, topi
 from tvm.script.ir_builder import IRBuilder
 from tvm.script.ir_builder import tirx as T
 
+from tasks.graph import custom_operators, indexing, quantized_operators
 from tasks.graph import expressions as ex
-from tasks.graph import indexing, quantized_operators
+from tasks.graph import size_operators as size_operators
+from tasks.graph.custom_operators import Legalize
 from tasks.graph.operators import BINARY
-
-Legalize = Callable[[relax.BlockBuilder, relax.Call], relax.Expr]
 
 
 def _extreme(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
@@ -52,10 +52,10 @@ def _transposed_convolution(builder: relax.BlockBuilder, call: relax.Call) -> re
     )
     dtype, layout = ex.dtype_of(call), attrs.data_layout
 
-    def convolved(image: te.Tensor, weights: te.Tensor) -> te.Tensor:
+    def convolved(image: te.Tensor, weights: te.Tensor, shape: Sequence[tirx.Expr]) -> te.Tensor:
         extents = dict(zip(layout, image.shape, strict=True))
         taps = dict(zip(attrs.kernel_layout, weights.shape, strict=True))
-        sizes = dict(zip(attrs.out_layout, call.ty.shape.values, strict=True))
+        sizes = dict(zip(attrs.out_layout, shape, strict=True))
         reaches = [(taps[axis] - 1) * d for axis, d in zip(spatial, dilations, strict=True)]
 
         def spread_element(*index: tirx.Var) -> tirx.Expr:
@@ -90,7 +90,8 @@ def _transposed_convolution(builder: relax.BlockBuilder, call: relax.Call) -> re
 
         return te.compute(list(sizes.values()), element, "conv_transpose")
 
-    return builder.call_te(convolved, *call.args, primfunc_name_hint="conv_transpose")
+    shape = list(call.ty.shape.values)
+    return builder.call_te(convolved, *call.args, shape, primfunc_name_hint="conv_transpose")
 
 
 def is_literal(call: relax.Expr, operand: relax.Expr) -> bool:
@@ -152,6 +153,6 @@ LEGALIZATIONS: dict[str, Legalize] = {
     "relax.scatter_elements": indexing.scatter_elements,
     "relax.scatter_nd": indexing.scatter_nd,
     "relax.topk": _top_k,
-    **quantized_operators.LEGALIZATIONS,
+    **custom_operators.LEGALIZATIONS,
     **{f"relax.nn.conv{rank}d_transpose": _transposed_convolution for rank in (1, 2, 3)},
 }

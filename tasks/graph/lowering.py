@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+from collections.abc import Hashable
 
 import tvm
 import tvm_ffi
 from tvm import relax, s_tir, tirx
 
+from space.analysis.expressions import substitute
+from space.analysis.sizes import Extent, Symbol, range_of, symbols_in
+from space.analysis.workload import symbols
 from tasks.graph import expressions as ex
 from tasks.graph import layout, quantization, rounding, simplify
 from tasks.graph.errors import UnsupportedNode
@@ -52,18 +56,18 @@ def lower(graph: Graph) -> Graph:
     for rules in _PASSES:
         graph = graph.rewritten(*rules, spared=_spared(graph))
     lowered = Graph(graph.params)
-    lowered.kernels = dict(graph.kernels)
-    made: dict[tvm_ffi.StructuralKey, relax.Function] = {}
+    lowered.kernels, lowered.limits = dict(graph.kernels), graph.limits
+    made: dict[Hashable, relax.Function] = {}
     moved: dict[relax.Expr, relax.Expr] = {}
     for group in partition(graph):
         result, name = group.members[-1], group.anchor.name
         if ex.operator(graph.bindings[group.anchor]) in _LOWERED:
             moved[result] = lowered.emit(ex.substitute(graph.bindings[result], moved), name)
             continue
-        function, operands = _outline(graph, group)
-        key = tvm_ffi.StructuralKey(function)
+        function, operands, axes = _outline(graph, group)
+        key = tvm_ffi.StructuralKey(function), *axes
         if key not in made:
-            made[key] = _make_kernel(function, graph, group, lowered)
+            made[key] = _make_kernel(function, axes, graph, group, lowered)
         caller = made[key]
         arguments = {
             param: moved.get(operand, operand)
@@ -103,8 +107,11 @@ def _spared(graph: Graph) -> Spared:
     }
 
 
-def _outline(graph: Graph, group: Group) -> tuple[relax.Function, list[relax.Expr]]:
-    """The group as a function of its own, and the operands to call it with."""
+def _outline(graph: Graph, group: Group) -> tuple[relax.Function, list[relax.Expr], list[Symbol]]:
+    """The group as a function of its own, the operands to call it with, and its axes.
+
+    An axis need not be the extent of any operand, so a last parameter holds them all.
+    """
     params: dict[relax.Expr, relax.Var] = {}
     inside: dict[relax.Expr, relax.Expr] = {}
     for var in group.members:
@@ -114,18 +121,21 @@ def _outline(graph: Graph, group: Group) -> tuple[relax.Function, list[relax.Exp
             if not literal and operand not in group.members and operand not in params:
                 prefix = "weight" if ex.is_constant(operand) else "input"
                 params[operand] = relax.Var(f"{prefix}{len(params)}", operand.ty)
+    extents = (n for var in group.members for n in ex.extents_in(graph.bindings[var]))
+    axes = sorted(symbols_in(extents), key=str)
+    holder = [relax.Var("sizes", relax.ShapeType([axis.var for axis in axes]))] if axes else []
     builder = relax.BlockBuilder()
-    with builder.function("kernel", list(params.values()), {"Primitive": True}, private=True):
+    with builder.function("kernel", [*params.values(), *holder], {"Primitive": True}, private=True):
         with builder.dataflow():
             for var in group.members:
                 emit = builder.emit_output if var == group.members[-1] else builder.emit
                 inside[var] = emit(ex.substitute(graph.bindings[var], params | inside))
         builder.emit_func_output(inside[group.members[-1]])
-    return builder.get()["kernel"], list(params)
+    return builder.get()["kernel"], list(params), axes
 
 
 def _make_kernel(
-    function: relax.Function, graph: Graph, group: Group, lowered: Graph
+    function: relax.Function, axes: list[Symbol], graph: Graph, group: Group, lowered: Graph
 ) -> relax.Function:
     """Adds the PrimFunc for an outlined group to `lowered`; returns a function that calls it."""
     name = _kernel_name(graph, group, {symbol.name_hint for symbol in lowered.kernels})
@@ -148,8 +158,33 @@ def _make_kernel(
     kernels = kernels_of(mod)
     if _has_short_epilogue(graph, group):
         kernels = {symbol: _inline_epilogue(func) for symbol, func in kernels.items()}
+    if axes:
+        ((symbol, func),) = kernels.items()
+        lowered.kernels[symbol] = _over_axes(func, axes)
+        call = relax.call_tir(symbol, relax.Tuple(params[:-1]), _types_of(group.members[-1]))
+        return _function_of(params[:-1], call)
     lowered.kernels.update(kernels)
     return mod["main"]
+
+
+def _over_axes(func: tirx.PrimFunc, axes: list[Symbol]) -> tirx.PrimFunc:
+    """With the graph's own variables for the axes, of which TVM has made copies and parameters."""
+    tensors = [param for param in func.params if tirx.is_buffer_var(param)]
+    scalars = [param for param in func.params if not tirx.is_buffer_var(param)]
+    own = {str(axis): axis.var for axis in axes}
+    func = tirx.PrimFunc(tensors, func.body, attrs=func.attrs)
+    copies = {var: own[var.name] for var in (*symbols(func), *scalars)}
+    return substitute(func, copies).with_attr("sizes", list(own.values()))
+
+
+def _types_of(result: relax.Var) -> relax.Type | list[relax.Type]:
+    return list(result.ty.fields) if isinstance(result.ty, relax.TupleType) else result.ty
+
+
+def _function_of(params: list[relax.Var], call: relax.Call) -> relax.Function:
+    result = relax.Var("result", call.ty_args[0])
+    body = relax.SeqExpr([relax.DataflowBlock([relax.VarBinding(result, call)])], result)
+    return relax.Function(params, body, result.ty)
 
 
 def _no_kernel(graph: Graph, group: Group) -> UnsupportedNode:
@@ -179,6 +214,11 @@ def _inline_epilogue(func: tirx.PrimFunc) -> tirx.PrimFunc:
     return without_round_trips(schedule.mod["main"].without_attr("global_symbol"))
 
 
+def _spelled(extent: Extent) -> str:
+    low, _, high = range_of(extent)
+    return str(low) if low == high else f"{low}to{high}"
+
+
 def _kernel_name(graph: Graph, group: Group, taken: set[str]) -> str:
     """The first three operators and the result's shape, as in conv3x3_add_relu_56x56x64."""
     anchor, members = graph.bindings[group.anchor], group.members
@@ -190,7 +230,7 @@ def _kernel_name(graph: Graph, group: Group, taken: set[str]) -> str:
         window = "x".join(map(str, ex.shape_of(anchor.args[1])[:-2]))
         words[0] = f"conv{window}" + "_grouped" * (anchor.attrs.groups > 1)
     if isinstance(members[-1].ty, relax.TensorType):
-        words.append("x".join(str(n) for n in ex.shape_of(members[-1]) if n != 1) or "1")
+        words.append("x".join(_spelled(n) for n in ex.shape_of(members[-1]) if n != 1) or "1")
     name = "_".join(words)
     numbered = (f"{name}_{number}" for number in itertools.count(2))
     return next(option for option in itertools.chain([name], numbered) if option not in taken)

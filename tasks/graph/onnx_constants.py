@@ -1,7 +1,6 @@
 """The results of ONNX nodes whose inputs are all constant.
 
-ONNX Runtime computes them, so each means what it does at its own opset. With every shape fixed,
-that covers all the shape arithmetic that exporters leave in a model.
+ONNX Runtime computes them, so each means what it does at its own opset.
 """
 
 from __future__ import annotations

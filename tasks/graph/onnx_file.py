@@ -1,23 +1,23 @@
-"""Opening an ONNX file, and fixing the shapes of its inputs."""
+"""Opening an ONNX file, and setting the sizes of its inputs."""
 
 from __future__ import annotations
 
 import os
+import re
 import shlex
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
-import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 from onnx import external_data_helper
 
+from space.analysis.sizes import Extent, Size, range_of, symbol
+from tasks.axes import Sizes, as_range
 from tuner.errors import InputError
 
-Size = int | Sequence[int]  # a number, (low, high) or (low, typical, high)
-Axes = list[int | str | None]  # each one's extent, else its name, if it has one
-
-_MOST_EXTENT = 2**31 - 1
+Axes = list[Extent | str | None]  # each one's extent, else its name, if it has one
 
 
 def load_model(path: str | os.PathLike[str]) -> onnx.ModelProto:
@@ -57,13 +57,13 @@ def _load_external_data(model: onnx.ModelProto, path: str | os.PathLike[str]) ->
         ) from error
 
 
-def input_types(
+def input_shapes(
     graph: onnx.GraphProto,
-    shapes: Mapping[str, Sequence[Size]],
-    axes: Mapping[str, Size],
+    shapes: Mapping[str, Sequence[Sizes]],
+    axes: Mapping[str, Sizes],
     path: str | os.PathLike[str],
-) -> dict[str, onnx.TypeProto]:
-    """The type of each input that a caller has to give, with every axis fixed."""
+) -> dict[str, list[Extent]]:
+    """The shape of each input that a caller has to give. An axis with a range is a symbol."""
     weights = {tensor.name for tensor in graph.initializer}
     inputs = {x.name: x.type.tensor_type for x in graph.input if x.name not in weights}
     for name, tensor in inputs.items():
@@ -72,15 +72,20 @@ def input_types(
     named = dict.fromkeys(x for each in declared.values() for x in each or () if isinstance(x, str))
     _check_names(shapes, inputs, "--shape", "input", path)
     _check_names(axes, named, "--axis", "named axis of an input", path)
-    sizes = {name: _size(size, f"{path}: the axis {name!r}") for name, size in axes.items()}
-    fixed = {}
-    for name, each in declared.items():
+    sizes = {x: symbol(x, as_range(size, f"{path}: the axis {x!r}")) for x, size in axes.items()}
+    for name in named.keys() - sizes.keys():  # exporters call an axis "past_length + length"
+        terms = [int(x) if x.isdecimal() else sizes.get(x) for x in re.split(r"\s*\+\s*", name)]
+        if len(terms) > 1 and None not in terms:
+            sizes[name] = sum(terms)
+    fixed: dict[str, Any] = {}
+    for name in sorted(declared, key=lambda name: name not in shapes):
+        each = declared[name]
         each = each and [sizes.get(axis, axis) if isinstance(axis, str) else axis for axis in each]
         if name in shapes:
-            each = list(_checked(shapes[name], each, f"{path}: input {name!r}"))
+            each = _shaped(name, shapes[name], each, sizes, f"{path}: input {name!r}")
         fixed[name] = each
     _refuse_open_axes(fixed, path)
-    return {x: onnx.helper.make_tensor_type_proto(inputs[x].elem_type, fixed[x]) for x in inputs}
+    return {name: fixed[name] for name in inputs}
 
 
 def _check_input(name: str, tensor: onnx.TypeProto.Tensor, path: str | os.PathLike[str]) -> None:
@@ -115,38 +120,28 @@ def _declared_axes(tensor: onnx.TypeProto.Tensor) -> Axes | None:
     ]
 
 
-def _size(size: Size, place: str) -> int:
-    """A number, or a range that holds only one."""
-    is_range = isinstance(size, Sequence) and len(size) in (2, 3)
-    ends = list(size) if is_range else [size]  # type: ignore[arg-type]
-    if not all(
-        isinstance(n, int | np.integer) and not isinstance(n, bool) and 0 <= n <= _MOST_EXTENT
-        for n in ends
-    ):
-        raise InputError(
-            f"{place} is given the size {size!r}; use whole numbers of 0 or more, up to "
-            f"{_MOST_EXTENT:,}."
-        )
-    if len(set(ends)) > 1:
-        raise InputError(
-            f"{place} is given the range {ends[0]}..{ends[-1]}, and a model is compiled for one "
-            "size of each axis; give that size."
-        )
-    return int(ends[0])  # type: ignore[arg-type]
-
-
-def _checked(shape: Sequence[Size], axes: Axes | None, place: str) -> list[int]:
+def _shaped(
+    name: str, shape: Sequence[Sizes], axes: Axes | None, named: dict[str, Extent], place: str
+) -> list[Extent]:
+    """A range that `shape` gives to a named axis holds for all inputs, and is added to `named`."""
     if not isinstance(shape, Sequence):
         raise InputError(f"{place} is given the shape {shape!r}; use whole numbers of 0 or more.")
-    sizes = [_size(size, place) for size in shape]
-    if axes is not None and (
-        len(axes) != len(sizes)
-        or any(isinstance(axis, int) and axis != n for axis, n in zip(axes, sizes, strict=True))
+    ranges = [as_range(size, place) for size in shape]
+    axes = [None] * len(ranges) if axes is None else axes
+    if len(axes) != len(ranges) or any(
+        isinstance(axis, int | Size) and range_of(axis)[::2] != values[::2]
+        for axis, values in zip(axes, ranges, strict=True)
     ):
         raise InputError(
-            f"{place} is {_spell(axes)}, but --shape gives {_spell(sizes)}; keep its fixed axes."
+            f"{place} is {_spell(axes)}, but --shape gives {'x'.join(map(str, ranges))}; keep its "
+            "fixed axes."
         )
-    return sizes
+    extents = []
+    for dim, (axis, values) in enumerate(zip(axes, ranges, strict=True)):
+        if isinstance(axis, str) and values.low < values.high:
+            axis = named.setdefault(axis, symbol(axis, values))
+        extents.append(axis if isinstance(axis, Size) else symbol(f"{name}[{dim}]", values))
+    return extents
 
 
 def _refuse_open_axes(inputs: Mapping[str, Axes | None], path: str | os.PathLike[str]) -> None:
@@ -161,9 +156,12 @@ def _refuse_open_axes(inputs: Mapping[str, Axes | None], path: str | os.PathLike
     if first is not None:
         raise InputError(
             f"{path}: input {first!r} has dynamic axes ({_spell(inputs[first] or ['SHAPE'])}); add "
-            f"{' '.join(flags)} with your sizes, or pass axes= or shapes= in Python."
+            f"{' '.join(flags)} with your sizes or ranges (as in 1..512), or pass axes= or "
+            "shapes= in Python."
         )
 
 
-def _spell(axes: Sequence[int | str | None]) -> str:
-    return "x".join(str(axis) if isinstance(axis, int) else f"<{axis or 'N'}>" for axis in axes)
+def _spell(axes: Axes) -> str:
+    return "x".join(
+        str(range_of(axis)) if isinstance(axis, int | Size) else f"<{axis or 'N'}>" for axis in axes
+    )

@@ -1,7 +1,7 @@
 """An ONNX model as a Graph, one node at a time.
 
-A node is evaluated if its inputs are constant. Otherwise it goes to its entry in the table of
-converters: brought up to the opset that the entry reads, then converted or expanded.
+A node is evaluated if its inputs are constants or sizes. Otherwise it goes to its entry in the
+table of converters: brought up to the opset that the entry reads, then converted or expanded.
 """
 
 from __future__ import annotations
@@ -14,8 +14,10 @@ import numpy as np
 import onnx
 from tvm import relax
 
+from space.analysis.sizes import Extent, Undecided, are_fixed
 from tasks.graph import expressions as ex
 from tasks.graph import onnx_schemas as schemas
+from tasks.graph import onnx_sizes, size_operators
 from tasks.graph.converters import CONVERTERS, NEWEST_OPSET
 from tasks.graph.converters.node import Node, Value
 from tasks.graph.errors import UnsupportedNode, first_line
@@ -26,7 +28,7 @@ from tuner.errors import InputError
 
 __all__ = ["Importer", "UnsupportedNode", "import_onnx", "names_read", "node_name"]
 
-InputTypes = Mapping[str, tuple[tuple[int, ...], str]]
+InputTypes = Mapping[str, tuple[ex.Shape, str]]
 Scope = MutableMapping[str, Value]
 
 _MOST_ELEMENTS = 2**31 - 1  # of one tensor, since TVM's own kernels count in 32 bits
@@ -73,24 +75,25 @@ class Importer:
         for name, (shape, dtype) in input_types.items():
             self.declare(name, shape, dtype)
 
-    def declare(self, name: str, shape: Sequence[int], dtype: str) -> None:
+    def declare(self, name: str, shape: Sequence[Extent], dtype: str) -> None:
         """Makes a parameter of an input, or of a value that something else computes."""
         if dtype not in ex.DTYPES:
             self._refused.add(name)
             return
-        self.graph.params.append(param := relax.Var(name, relax.TensorType(tuple(shape), dtype)))
+        self.graph.params.append(param := relax.Var(name, ex.tensor_type(shape, dtype)))
         # An empty tensor has only one value, so whatever reads nothing else is constant too.
-        self.values[name] = ex.constant(np.empty(shape), dtype) if 0 in shape else param
+        is_empty = 0 in shape and are_fixed(shape)
+        self.values[name] = ex.constant(np.empty(shape), dtype) if is_empty else param
 
     def add(self, node: onnx.NodeProto) -> None:
         """Raises UnsupportedNode, or a plain InputError for a node that nothing could run."""
-        name, checks = node_name(node), len(self.graph.index_checks)
+        name, checks, limits = node_name(node), len(self.graph.index_checks), len(self.graph.limits)
         try:
             self._add(node, self.values, self._needed, self._opsets, name)
         except Exception as error:  # TVM and ONNX raise every kind, assertions included
             if isinstance(error, InputError) and not isinstance(error, UnsupportedNode):
                 raise
-            del self.graph.index_checks[checks:]
+            del self.graph.index_checks[checks:], self.graph.limits[limits:]
             self._refused.update(node.output)
             operator = f"{schemas.plain_domain(node.domain)}.{node.op_type}".lstrip(".")
             raise UnsupportedNode(name, operator, _reason(error)) from error
@@ -144,6 +147,8 @@ class Importer:
             arrays = [ex.array_of(x) if ex.is_constant(x) else x for x in ordered]
             if evaluated := self._evaluator.evaluate(node, schema, arrays, types.values(), place):
                 return [None if array is None else _constant(array) for array in evaluated]
+        if schema and (results := self._on_sizes(node, schema, ordered, name, place)):
+            return results
         if converter is None:
             what = "the operator" if scope is self.values else f"the operator {node.op_type} in it"
             raise NotImplementedError(f"{what} is not supported")
@@ -163,6 +168,37 @@ class Importer:
             return self._run(body, wanted, name)
         pairs = zip(node.output, results if isinstance(results, list) else [results], strict=False)
         return [self._emit(view, result, types.get(output)) for output, result in pairs]
+
+    def _on_sizes(
+        self,
+        node: onnx.NodeProto,
+        schema: onnx.defs.OpSchema,
+        operands: Sequence[Value | None],
+        name: str,
+        place: str,
+    ) -> list[Value | None] | None:
+        """The results of shape arithmetic, if the node is that."""
+        known = self.graph.size_values
+        held = [x for x in operands if isinstance(x, relax.Var) and x in known]
+        if not held or len(held) + sum(x is None or ex.is_constant(x) for x in operands) < len(
+            operands
+        ):
+            return None
+        arrays = [
+            None if x is None else known[x] if x in known else ex.array_of(x) for x in operands
+        ]
+
+        def on_numbers(plain: Sequence[np.ndarray | None]) -> list[np.ndarray | None] | None:
+            types = [((), np.dtype("int64"))] * sum(map(bool, node.output))
+            return self._evaluator.evaluate(node, schema, plain, types, place)
+
+        results = onnx_sizes.evaluate(node, arrays, ex.dtype_of(held[0]), on_numbers)
+        if results is None:
+            return None
+        return [
+            None if x is None else size_operators.known(self.graph, x, dtype, name)
+            for x, dtype in results
+        ]
 
     def _run(self, body: Body, wanted: list[bool], name: str) -> list[Value | None]:
         outputs = (output for output, is_read in zip(body.outputs, wanted, strict=False) if is_read)
@@ -188,7 +224,7 @@ class Importer:
         if name in scope:
             return scope[name]
         if name in self._refused:
-            raise NotImplementedError(f"its input {name!r} is no tensor of numbers of fixed shape")
+            raise NotImplementedError(f"its input {name!r} is no tensor of numbers of known shape")
         raise InputError(f"{place}: nothing before it computes {name!r}; check the export.")
 
 
@@ -216,6 +252,6 @@ def _constant(array: np.ndarray) -> Value:
 def _reason(error: Exception) -> str:
     if isinstance(error, UnsupportedNode):
         return error.reason
-    if isinstance(error, NotImplementedError):
+    if isinstance(error, NotImplementedError | Undecided):
         return first_line(error)
     return f"this use of the operator is not supported ({first_line(error)})"

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from types import MappingProxyType
 
 import numpy as np
 import onnx
 from onnx import helper
 
+from space.analysis import sizes
+from space.analysis.sizes import Extent, Size, Symbol
 from tasks.graph.onnx_import import node_name
 from tuner.errors import InputError
 
@@ -29,6 +32,30 @@ class Part:
     outputs: Sequence[str]
     constants: Mapping[str, onnx.TensorProto]
     opsets: Sequence[onnx.OperatorSetIdProto]
+    # What each named dimension of a type stands for. All parts of a model share it.
+    extents: dict[str, Size] = field(default_factory=dict)
+
+    def tensor_type(self, shape: Sequence[Extent], dtype: np.dtype) -> onnx.TypeProto:
+        self.extents.update({str(n): n for n in shape if isinstance(n, Size)})
+        return tensor_type([str(n) if isinstance(n, Size) else n for n in shape], dtype)
+
+    def described(self, ty: onnx.TypeProto) -> tuple[tuple[Extent | None, ...] | None, str]:
+        return described(ty, self.extents)
+
+    @property
+    def axes(self) -> list[Symbol]:
+        """Those of its inputs."""
+        shapes = (self.described(ty)[0] or () for ty in self.inputs.values())
+        return sizes.symbols_in(n for shape in shapes for n in shape if n is not None)
+
+    def with_shapes(self, shapes: Mapping[str, Sequence[Extent]]) -> Part:
+        inputs = {
+            name: self.tensor_type(
+                shapes[name], helper.tensor_dtype_to_np_dtype(ty.tensor_type.elem_type)
+            )
+            for name, ty in self.inputs.items()
+        }
+        return replace(self, inputs=inputs)
 
     @functools.cached_property
     def producers(self) -> dict[str, int]:
@@ -66,6 +93,7 @@ class Part:
             outputs=outputs,
             constants={k: v for k, v in found.items() if isinstance(v, onnx.TensorProto)},
             opsets=self.opsets,
+            extents=self.extents,
         )
 
     def model(self) -> onnx.ModelProto:
@@ -100,10 +128,11 @@ class Part:
         return model
 
 
-def whole_of(model: onnx.ModelProto, inputs: Mapping[str, onnx.TypeProto]) -> Part:
+def whole_of(model: onnx.ModelProto, shapes: Mapping[str, Sequence[Extent]]) -> Part:
     """All that the outputs need, in order of execution even if the file's nodes are not."""
     graph = model.graph
     constants = {tensor.name: tensor for tensor in graph.initializer}
+    inputs = {value.name: value.type for value in graph.input if value.name in shapes}
     outputs = [output.name for output in graph.output]
     listed = Part(list(graph.node), inputs, outputs, constants, model.opset_import)
     for name in outputs:
@@ -112,7 +141,7 @@ def whole_of(model: onnx.ModelProto, inputs: Mapping[str, onnx.TypeProto]) -> Pa
     needed = listed.extract(outputs)
     nodes = _in_order(needed)
     _name_uniquely(nodes)
-    return Part(nodes, inputs, outputs, needed.constants, model.opset_import)
+    return Part(nodes, inputs, outputs, needed.constants, model.opset_import).with_shapes(shapes)
 
 
 def writes(node: onnx.NodeProto) -> list[str]:
@@ -124,16 +153,21 @@ def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
         yield from [attribute.g] if attribute.HasField("g") else attribute.graphs
 
 
-def tensor_type(shape: Sequence[int | None] | None, dtype: np.dtype) -> onnx.TypeProto:
+def tensor_type(shape: Sequence[int | str | None] | None, dtype: np.dtype) -> onnx.TypeProto:
     return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(dtype), shape)
 
 
-def described(ty: onnx.TypeProto) -> tuple[tuple[int | None, ...] | None, str]:
+def described(
+    ty: onnx.TypeProto, named: Mapping[str, Size] = MappingProxyType({})
+) -> tuple[tuple[Extent | None, ...] | None, str]:
     """A tensor's shape, as far as it is known, and its dtype. Anything else has only its kind."""
     if not ty.HasField("tensor_type"):
         return None, str(ty.WhichOneof("value")).removesuffix("_type")
     tensor = ty.tensor_type
-    extents = (axis.dim_value if axis.HasField("dim_value") else None for axis in tensor.shape.dim)
+    extents = (
+        axis.dim_value if axis.HasField("dim_value") else named.get(axis.dim_param)
+        for axis in tensor.shape.dim
+    )
     dtype = helper.tensor_dtype_to_np_dtype(tensor.elem_type)
     return tuple(extents) if tensor.HasField("shape") else None, dtype.name
 

@@ -145,7 +145,8 @@ def _type_proto(value: Value) -> onnx.TypeProto:
         shape, dtype = value.shape, value.dtype
     else:
         shape, dtype = ex.shape_of(value), numpy_dtype(ex.dtype_of(value))
-    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(dtype), shape)
+    extents = [n if isinstance(n, int) else None for n in shape]
+    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(dtype), extents)
 
 
 def _imports(opsets: Opsets) -> list[onnx.OperatorSetIdProto]:

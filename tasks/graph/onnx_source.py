@@ -70,20 +70,20 @@ def read_onnx(
 ) -> OnnxSource:
     """For a `model` that is in memory already, `path` is only what messages call it."""
     try:
-        from tasks.graph.onnx_file import input_types, load_model
+        from tasks.graph.onnx_file import input_shapes, load_model
         from tasks.graph.onnx_import import Importer  # noqa: F401 (it needs onnxruntime)
-        from tasks.graph.onnx_parts import described, whole_of
+        from tasks.graph.onnx_parts import whole_of
     except ImportError as error:
         raise InputError(
             f"{path}: reading ONNX needs onnx and onnxruntime; install tensor-tuner with its extra "
             "`onnx`, as in pip install '.[onnx]'."
         ) from error
     model = load_model(path) if model is None else model
-    types = input_types(model.graph, shapes or {}, axes or {}, path)
-    if samples is not None:
-        samples = Samples(samples, {name: described(ty) for name, ty in types.items()})
+    given = input_shapes(model.graph, shapes or {}, axes or {}, path)
     with _located(path):
-        whole = whole_of(model, types)
+        whole = whole_of(model, given)
+    if samples is not None:
+        samples = Samples(samples, {x: whole.described(ty) for x, ty in whole.inputs.items()})
     return _source(path, whole, (), samples, fallback)
 
 

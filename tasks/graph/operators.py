@@ -23,7 +23,7 @@ ELEMENTWISE = BINARY | _names("""
     abs negative sign ceil floor round trunc clip square sqrt rsqrt exp log erf astype where
     sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh isfinite isinf isnan
     bitwise_not logical_not relu leakyrelu gelu gelu_tanh selu silu sigmoid softplus
-    quantize_linear requantize dequantize_linear range_scale
+    quantize_linear requantize dequantize_linear range_scale size_values positions
 """)
 CONVOLUTIONS = _names("conv1d conv2d conv3d")
 TRANSPOSED_CONVOLUTIONS = frozenset(f"{name}_transpose" for name in CONVOLUTIONS)

@@ -1,7 +1,7 @@
 """An ONNX model, cut into the pieces that we compile and those that ONNX Runtime runs.
 
 One walk over the nodes finds those that fall back. What reads a value of unknown shape falls back
-too, until a shape is fixed again. Then every node runs as early as its operands allow, in stages
+too, until a shape is known again. Then every node runs as early as its operands allow, in stages
 that are native and fallback by turns. No cut can have fewer pieces, and none of them form a cycle.
 """
 
@@ -17,15 +17,17 @@ import numpy as np
 import onnx
 from tvm import relax
 
+from space.analysis.sizes import substituted, typical
 from tasks.graph import expressions as ex
 from tasks.graph.converters import CONVERTERS
+from tasks.graph.equal_extents import TiedAxis
 from tasks.graph.errors import UnsupportedNode
 from tasks.graph.extraction import tasks_by_result
 from tasks.graph.fallback_types import CannotRun, result_types
 from tasks.graph.graph import Graph
 from tasks.graph.lowering import lower
 from tasks.graph.onnx_import import Importer, import_onnx
-from tasks.graph.onnx_parts import Given, Part, described, is_plain, tensor_type, writes
+from tasks.graph.onnx_parts import Given, Part, is_plain, writes
 from tasks.graph.onnx_schemas import plain_domain
 from tasks.graph.operators import Kind, kind_of
 from tasks.task import Task, numpy_dtype
@@ -45,7 +47,7 @@ class Piece:
 
     @classmethod
     def native(cls, part: Part) -> Piece:
-        types: dict[str, Any] = {name: described(ty) for name, ty in part.inputs.items()}
+        types: dict[str, Any] = {name: part.described(ty) for name, ty in part.inputs.items()}
         return cls(part, lower(import_onnx(part.model(), types)))
 
     @functools.cached_property
@@ -59,6 +61,7 @@ class Cut:
     pieces: Sequence[Piece]  # in order of execution
     types: Mapping[str, onnx.TypeProto]  # of the outputs, and of all that can pass between pieces
     constants: frozenset[str]  # the values that do not change from call to call
+    sizes: frozenset[str]  # the values that depend on the call's sizes alone
     refusals: Mapping[str, UnsupportedNode]  # by node; the rest falls back because of these
     fallback_nodes: Sequence[str]
 
@@ -67,9 +70,13 @@ def cut(whole: Part, refused: Iterable[UnsupportedNode] = ()) -> Cut:
     """The nodes of `refused` fall back even if they compile."""
     refusals = {refusal.node: refusal for refusal in refused}
     while True:
-        walk = _Walk(whole, refusals)
         try:
-            return walk.cut()
+            return _Walk(whole, refusals).cut()
+        except TiedAxis as tied:
+            shapes = {name: whole.described(ty)[0] or () for name, ty in whole.inputs.items()}
+            whole = whole.with_shapes(
+                {x: [substituted(n, tied.axis, tied.value) for n in shapes[x]] for x in shapes}
+            )
         except UnsupportedNode as refusal:  # it was imported, but has no kernel
             if refusal.node in refusals or all(n.name != refusal.node for n in whole.nodes):
                 raise
@@ -127,7 +134,8 @@ class _Walk:
             if node.name in inside
             and (position in self._falling or not constants.issuperset(writes(node)))
         ]
-        return Cut(whole, pieces, types, constants, self._refusals, nodes)
+        sizes = frozenset(filter(self._is_size, self._values))
+        return Cut(whole, pieces, types, constants, sizes, self._refusals, nodes)
 
     # Which nodes fall back
 
@@ -194,9 +202,9 @@ class _Walk:
 
     def _declare(self, name: str, ty: onnx.TypeProto) -> None:
         self._types[name] = ty
-        shape, dtype = described(ty)
-        is_fixed = shape is not None and None not in shape
-        if is_fixed and (name in self._whole.inputs or self._can_cross(name)):
+        shape, dtype = self._whole.described(ty)
+        is_known = shape is not None and None not in shape
+        if is_known and (name in self._whole.inputs or self._can_cross(name)):
             self._importer.declare(name, shape, dtype)  # type: ignore[arg-type]
 
     # What is known of a value
@@ -205,6 +213,10 @@ class _Walk:
         value = self._values.get(name)
         return isinstance(value, np.ndarray) or (value is not None and ex.is_constant(value))
 
+    def _is_size(self, name: str) -> bool:
+        value = self._values.get(name)
+        return isinstance(value, relax.Var) and value in self._importer.graph.size_values
+
     def _type(self, name: str) -> onnx.TypeProto | None:
         """None for a sequence that is native, and so exists only while compiling."""
         if name in self._types:
@@ -212,7 +224,7 @@ class _Walk:
         value = self._values.get(name)
         if value is None or isinstance(value, relax.Tuple):
             return None
-        return tensor_type(*_shape_and_dtype(value))
+        return self._whole.tensor_type(*_shape_and_dtype(value))
 
     def _can_cross(self, name: str) -> bool:
         return (ty := self._type(name)) is not None and is_plain(ty)
@@ -275,7 +287,8 @@ class _Walk:
         for stage in range(last, -1, -1):
 
             def given(name: str, stage: int = stage) -> Given | None:
-                if name not in whole.producers:
+                # A piece works out sizes for itself, or they would be mere data to it.
+                if name not in whole.producers or self._is_size(name):
                     return None
                 if self._is_constant(name):  # a piece computes those of weights for itself
                     position = whole.producers[name]
@@ -302,7 +315,7 @@ def _shape_and_dtype(value: relax.Expr | np.ndarray) -> tuple[ex.Shape, np.dtype
 def _seconds(value: relax.Expr) -> float:
     """About how long one operator takes."""
     tensors = [x for x in (*ex.tensors_in(value), value) if isinstance(x.ty, relax.TensorType)]
-    sizes = [math.prod(ex.shape_of(x)) for x in tensors]
+    sizes = [typical(math.prod(ex.shape_of(x))) for x in tensors]
     if kind_of(value) is Kind.CONTRACTION:  # for a matrix product, the root is m x n x k
         return max(math.sqrt(math.prod(sizes)) / _MULTIPLY_ADDS_PER_S, sum(sizes) / _ELEMENTS_PER_S)
     if ex.operator(value) in ("reshape", None):

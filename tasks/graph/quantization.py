@@ -93,7 +93,7 @@ def dequantize_late(graph: Graph, call: relax.Call) -> relax.Expr | None:
             return ex.recall(call, aligned)
         if name != "strided_slice":
             return None
-        varies = {ex.shape_of(aligned)[int(axis)] > 1 for axis in call.args[1].fields}
+        varies = {ex.shape_of(aligned)[int(axis)] != 1 for axis in call.args[1].fields}
         if len(varies) > 1:
             return None
         return ex.recall(call, aligned, *call.args[1:]) if True in varies else parameter

@@ -21,53 +21,41 @@ import tvm
 import tvm_ffi
 from tvm import relax, te, tirx
 
+from space.analysis.sizes import from_expr
 from tasks.graph import expressions as ex
-
-LEGALIZATIONS: dict[str, Callable[[relax.BlockBuilder, relax.Call], relax.Expr]] = {}
-
-Operator = Callable[..., relax.Call]
-
-
-def _register(
-    name: str,
-    result_type: Callable[[relax.Call], relax.Type],
-    legalize: Callable[[relax.BlockBuilder, relax.Call], relax.Expr],
-) -> Operator:
-    key = f"relax.tuner.{name}"
-    tvm.get_global_func("ir.RegisterOp")(key, "")
-    tvm.ir.register_op_attr(key, "FInferType", lambda call, _: result_type(call))
-    tvm.ir.register_op_attr(key, "FPurity", True)
-    LEGALIZATIONS[key] = legalize
-    return lambda *operands: relax.Call(tvm.ir.Op.get(key), list(operands))
+from tasks.graph.custom_operators import Operator, register
+from tasks.graph.equal_extents import broadcast
 
 
 def _elementwise(name: str, formula: Callable[..., tirx.Expr], typed_like: int) -> Operator:
     """`formula` gets the result's dtype, then an element of each operand."""
 
     def result_type(call: relax.Call) -> relax.Type:
-        shape = np.broadcast_shapes(*map(ex.shape_of, call.args))
-        return relax.TensorType(shape, ex.dtype_of(call.args[typed_like]))
+        shape = broadcast(*map(ex.shape_of, call.args))
+        return ex.tensor_type(shape, ex.dtype_of(call.args[typed_like]))
 
     def legalize(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
         def read(operand: te.Tensor | tirx.Expr, index: tuple[tirx.Var, ...]) -> tirx.Expr:
             if not isinstance(operand, te.Tensor):
                 return operand
             pairs = zip(index[len(index) - operand.ndim :], operand.shape, strict=True)
-            return operand(*(0 if extent == 1 else i for i, extent in pairs))
+            return operand(*(0 if from_expr(extent) == 1 else i for i, extent in pairs))
 
-        def computed(*operands: te.Tensor | tirx.Expr) -> te.Tensor:
+        def computed(shape: list[tirx.Expr], *operands: te.Tensor | tirx.Expr) -> te.Tensor:
             def element(*index: tirx.Var) -> tirx.Expr:
                 return formula(ex.dtype_of(call), *(read(x, index) for x in operands))
 
-            return te.compute(call.ty.shape.values, element, name)
+            return te.compute(shape, element, name)
 
         operands = (
             tirx.const(ex.array_of(x).item(), ex.dtype_of(x)) if ex.is_scalar(x) else x
             for x in call.args
         )
-        return builder.call_te(computed, *operands, primfunc_name_hint=name)
+        return builder.call_te(
+            computed, list(call.ty.shape.values), *operands, primfunc_name_hint=name
+        )
 
-    return _register(name, result_type, legalize)
+    return register(name, result_type, legalize)
 
 
 def _requantize(dtype: str, steps: tirx.Expr, zero_point: tirx.Expr) -> tirx.Expr:
@@ -118,7 +106,7 @@ def _legalize_nibbles(builder: relax.BlockBuilder, call: relax.Call) -> relax.Ex
 
 
 def _block_matmul_type(call: relax.Call) -> relax.Type:
-    return relax.TensorType([ex.shape_of(call.args[i])[0] for i in (0, 2)], "float32")
+    return ex.tensor_type([ex.shape_of(call.args[i])[0] for i in (0, 2)], "float32")
 
 
 def _block_matmul(
@@ -144,12 +132,12 @@ quantize_linear = _elementwise("quantize_linear", _quantize, typed_like=2)
 requantize = _elementwise("requantize", _requantize, typed_like=1)
 dequantize_linear = _elementwise("dequantize_linear", _dequantize, typed_like=1)
 range_scale = _elementwise("range_scale", _range_scale, typed_like=0)
-block_matmul = _register(
+block_matmul = register(
     "block_matmul",
     _block_matmul_type,
     lambda builder, call: builder.call_te(_block_matmul, *call.args),
 )
-_nibbles = _register("nibbles", _nibbles_type, _legalize_nibbles)
+_nibbles = register("nibbles", _nibbles_type, _legalize_nibbles)
 
 
 def nibbles(values: np.ndarray, axis: int) -> relax.Call:

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from space.analysis.sizes import range_of
 from tuner.errors import InputError
 
 Sample = dict[str, np.ndarray]
@@ -62,7 +63,16 @@ class Samples:
         for name in self._inputs:
             if name not in arrays:
                 raise InputError(f"{place}: input {name!r} is missing; give all of {names}.")
-        return {x: self._array(x, arrays[x], f"{place}: input {x!r}") for x in self._inputs}
+        sample = {x: self._array(x, arrays[x], f"{place}: input {x!r}") for x in self._inputs}
+        sizes: dict[Any, int] = {}
+        for name, (shape, _) in self._inputs.items():
+            for extent, size in zip(shape, sample[name].shape, strict=True):
+                if sizes.setdefault(extent, size) != size:
+                    raise InputError(
+                        f"{place}: input {name!r} has {size} along the axis {str(extent)!r}, and "
+                        f"another has {sizes[extent]}; make them agree."
+                    )
+        return sample
 
     def _array(self, name: str, value: Any, place: str) -> np.ndarray:
         try:
@@ -75,14 +85,19 @@ class Samples:
         array = array.astype(object) if array.dtype.kind == "U" and dtype == "object" else array
         if array.dtype.name != dtype:
             raise InputError(f"{place} holds {array.dtype.name}; convert it to {dtype}.")
-        if array.shape != shape:
+        ranges = list(map(range_of, shape))
+        if array.ndim != len(shape) or not all(
+            low <= size <= high for (low, _, high), size in zip(ranges, array.shape, strict=True)
+        ):
+            ends = [low if low == high else f"{low}..{high}" for low, _, high in ranges]
+            wanted = str(tuple(ends)).replace("'", "")
             raise InputError(
-                f"{place} has the shape {array.shape}; give {shape}, or set the model's with "
+                f"{place} has the shape {array.shape}; give {wanted}, or set the model's with "
                 "--axis or --shape."
             )
         array = np.asarray(array, array.dtype.newbyteorder("="), order="C")
         if "float" in dtype and (is_nan := np.isnan(array)).any():
-            index = [int(i) for i in np.unravel_index(is_nan.argmax(), shape)]
+            index = [int(i) for i in np.unravel_index(is_nan.argmax(), array.shape)]
             raise InputError(f"{place} holds NaN at {index}; give real values.")
         return array
 

@@ -11,6 +11,8 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
+from space.analysis.expressions import shape_of
+from space.analysis.sizes import from_expr, typical
 from space.analysis.workload import rounds_to_integers
 from tasks.task import Inputs, numpy_dtype
 
@@ -54,7 +56,7 @@ def input_sampler(func: tirx.PrimFunc, reads: int) -> Inputs | None:
             bounds = (np.iinfo(dtype).min, np.iinfo(dtype).max + 1)
         else:
             bounds = (1, 3)
-        ranges.append(_Range(tuple(int(extent) for extent in param.shape), dtype, *bounds))
+        ranges.append(_Range(tuple(map(typical, shape_of(param))), dtype, *bounds))
     return functools.partial(_draw, tuple(ranges))
 
 
@@ -88,7 +90,7 @@ def _index_extents(func: tirx.PrimFunc) -> dict[tirx.Var, int]:
         for buffer, indices in [(store.buffer, store.indices), *accesses]:
             for index, extent in zip(indices, buffer.shape, strict=True):
                 for load in _find(index, tvm.ir.TensorLoad):
-                    bound(load.source, int(extent))
+                    bound(load.source, max(1, typical(from_expr(extent))))
     return extents
 
 

@@ -46,28 +46,36 @@ static int32_t kernel(void *const *tensors, const int64_t *sizes) {
     return __TVMBackendParallelLaunch(reverse_and_add, &loop, 0);
 }
 
-static int32_t extents(void *const *tensors, const int64_t *sizes) {
+enum { LENGTH, OUTPUT_LENGTH, ZERO, FOUR, ARENA_BYTES, NUMBER_COUNT };
+
+static int32_t update_numbers(void *const *tensors, const int64_t *sizes) {
     int64_t *out = tensors[0];
-    out[0] = out[1] = sizes[0];
+    out[LENGTH] = out[OUTPUT_LENGTH] = sizes[0];
+    out[ARENA_BYTES] = sizes[0] * sizeof(int32_t);
     return 0;
 }
 
 static const int32_t ADDENDS[] = {1000, 1};
 static const int64_t LEAST[] = {1}, MOST[] = {MOST_LENGTH};
+static const char *const AXES[] = {"length"};
 static const plan PLAN = {
-    .ports = (const plan_port[]){{{"x", TUNER_INT32, 1, LEAST, MOST}, INPUT},
-                                 {{"y", TUNER_INT32, 1, LEAST, MOST}, OUTPUT}},
+    .ports = (const plan_port[]){{{"x", TUNER_INT32, 1, LEAST, MOST, AXES}, INPUT},
+                                 {{"y", TUNER_INT32, 1, LEAST, MOST, AXES}, OUTPUT}},
     .port_count = 2,
     .axes = &(const plan_axis){"length", 1, MOST_LENGTH, 0, 0},
     .axis_count = 1,
-    .extents = extents,
+    .numbers = (const int64_t[NUMBER_COUNT]){[FOUR] = 4},
+    .number_count = NUMBER_COUNT,
+    .update_numbers = update_numbers,
     .steps =
         (const plan_step[]){
-            {"first", kernel, (const tensor_place[]){{FIRST_PORT}, {WEIGHTS}, {ARENA}}, 3},
-            {"second", kernel, (const tensor_place[]){{ARENA}, {WEIGHTS, 4}, {FIRST_PORT + 1}}, 3},
+            {"first", kernel,
+             (const tensor_place[]){{FIRST_PORT, ZERO}, {WEIGHTS, ZERO}, {ARENA, ZERO}}, 3, LENGTH},
+            {"second", kernel,
+             (const tensor_place[]){{ARENA, ZERO}, {WEIGHTS, FOUR}, {FIRST_PORT + 1, ZERO}}, 3, LENGTH},
         },
     .step_count = 2,
-    .arena_bytes = MOST_LENGTH * sizeof(int32_t),
+    .arena_bytes = ARENA_BYTES,
 };
 const library tuner_library = {
     .targets = &(const target){"any", (const char *const[]){NULL}, &PLAN},

@@ -246,7 +246,11 @@ def test_symbolic_extents_come_with_each_call(symbolic, is_bound, tmp_path):
     most = 2**31 - 1
     assert context.inputs()["A"] == (([0, 7], [most, 7]) if is_bound else ([0, 0], [most, most]))
     for a, message in (
-        (A[:3, :8], "input 'A' is float32 (3, 8); the library expects float32 (3, 7)."),
+        (
+            A[:3, :8],
+            "input 'A' has 8 along the axis 'depth', which is 7 in the rest of the call; "
+            "make them agree.",
+        ),
         (A[:1, :7], "output 'C' would be float32 (-1, 5); pass larger inputs."),
         (A[0], "input 'A' has 1 axes; give it 2, and their extents."),
     ):

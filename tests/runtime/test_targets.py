@@ -22,7 +22,7 @@ from tests.tasks.graph import networks
 from tuner.measure.pool import LocalPool
 from tuner.model.kernels import kernel_of
 from tuner.model.linking import Contents
-from tuner.model.plan import Plan
+from tuner.model.plan import Plan, Port, Step
 from tuner.model.targets import target_cpus
 from tuner.runtime import arrays
 from tuner.search.loop import Loop, Parts
@@ -165,10 +165,11 @@ def test_a_portable_stand_in_gives_what_the_instruction_does(cpu, name, dtypes, 
 
     if cpu.architecture == "aarch64":
         compiler = tools.tool("aarch64-linux-gnu-gcc")
-        plan = Plan.of_one(real.main, [len(real.arguments) - 1], "the kernel")
+        ports = [Port.of(p, i == len(real.arguments) - 1) for i, p in enumerate(real.main.params)]
+        plan = Plan.of_one(ports, Step("the kernel", real.main))
         library = tools.export(Contents(targets={cpu: [plan]}), tmp_path)
         packed = [arrays.zeros(*form) for form in real.packed]
-        packing = Plan.of_one(real.pack, range(-len(packed), 0), "the packing")
+        packing = Plan.of_packing(real)
         Contents(targets={detect(1): [packing]}).load().function(0)([w, *packed])
         program = tools.build_example(library, compiler)
         tools.assert_example_gives(expected, program, [a, *packed], qemu_arm("max"))

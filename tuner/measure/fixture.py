@@ -67,23 +67,44 @@ def random_array(rng: np.random.Generator, shape: Sequence[int], dtype: np.dtype
     return np.asarray(drawn).astype(dtype, copy=False)
 
 
+def _resized(
+    rng: np.random.Generator, array: np.ndarray, shape: Sequence[int]
+) -> np.ndarray | None:
+    """Slices of `array`, drawn along each axis of another length. None if it has none."""
+    for axis, length in enumerate(shape):
+        if array.shape[axis] != length:
+            if not array.shape[axis]:
+                return None
+            array = array.take(rng.integers(array.shape[axis], size=length), axis)
+    return array
+
+
 class Fixture:
-    def __init__(self, workload: Workload, inputs: Sequence[np.ndarray] | None, build: Build):
+    """For one call. The arrays of fixed shape are the same at all of a workload's sizes."""
+
+    def __init__(
+        self,
+        ranged: Workload,
+        inputs: Sequence[np.ndarray] | None,
+        build: Build,
+        sizes: Sequence[int] = (),
+    ) -> None:
         self.reference_s = 0.0  # of all the reference's runs, as a measure of the check's
-        self._workload = workload
+        self.sizes, self._workload = sizes, (workload := ranged.at(sizes))
         self.arguments = [Guarded(ex.shape_of(p), ex.buffer_dtype(p)) for p in workload.params]
         self._outputs = {i: self.arguments[i].array for i in workload.outputs}
         self._inputs = {i: a.array for i, a in enumerate(self.arguments) if i not in self._outputs}
-        rng = np.random.default_rng(0)
         for number, array in enumerate(self._inputs.values()):
-            array[...] = inputs[number] if inputs else random_array(rng, array.shape, array.dtype)
+            rng = np.random.default_rng(number)
+            given = _resized(rng, inputs[number], array.shape) if inputs else None
+            array[...] = random_array(rng, array.shape, array.dtype) if given is None else given
         self._checksums = self._input_checksums()
 
-        self._reference = self._built(build, "reference", workload.sized)
+        self._reference = self._built(build, "reference", ranged.sized)
         self._answers = [self._reference(self._inputs)]  # a candidate may agree with either
         self._exact_sums = None
         if tolerance.hides_a_term(workload):
-            wide = self._built(build, "wide reference", widened(workload))
+            wide = self._built(build, "wide reference", widened(ranged))
             self._answers.insert(0, wide(self._inputs))
             self._exact_sums = ExactSums(workload, self._inputs, self._reference, wide)
 
@@ -106,7 +127,8 @@ class Fixture:
 
     def _built(self, build: Build, name: str, func: tirx.PrimFunc) -> Reference:
         kernel = build(name, lambda: reference_program(func))
-        types = [(ex.shape_of(p), numpy_dtype(ex.buffer_dtype(p))) for p in func.params]
+        dtypes = [numpy_dtype(ex.buffer_dtype(param)) for param in func.params]
+        types = list(zip(map(ex.shape_of, self._workload.params), dtypes, strict=True))
 
         def reference(inputs: Arrays) -> Arrays:
             given = {i: arrays.empty(*types[i]) for i in self._outputs}
@@ -115,7 +137,7 @@ class Fixture:
             for i, array in inputs.items():
                 is_usable = array is self._inputs[i] and array.dtype == types[i][1]
                 given[i] = array if is_usable else arrays.aligned_copy(array.astype(types[i][1]))
-            self.reference_s += kernel.on([given[i] for i in range(len(types))])(1)
+            self.reference_s += kernel.on([given[i] for i in range(len(types))], self.sizes)(1)
             return {i: given[i] for i in self._outputs}
 
         return reference

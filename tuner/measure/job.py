@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Protocol
 if TYPE_CHECKING:  # A pool starts its workers before this process has imported TVM.
     import numpy as np
 
+    from space.analysis.sizes import Range
     from space.cpu import Cpu
     from space.extensions import Extensions
     from space.knobs import Config
@@ -38,7 +39,7 @@ class TaskSpec:
     key: str
     func_json: str
     constants: tuple[int, ...]
-    sizes: tuple[int, ...]
+    sizes: tuple[int | Range, ...]
     inputs: list[np.ndarray] | None  # None for random ones
     tensor_bytes: int
     cold: bool
@@ -86,6 +87,7 @@ class Job:
     spec: TaskSpec
     configs: tuple[Config, ...]
     turns: int = 1  # with 0, a latency is only that of the check's one call
+    checks_whole_range: bool = True  # or only the sizes that are timed
     programs: Mapping[Config, str] = field(default_factory=dict)  # stored, in place of a replay
     best_s: float = math.inf  # a candidate far slower than this is dropped after one run
     keep_below_s: float = math.inf  # a candidate faster than this comes back with its program
@@ -102,9 +104,11 @@ class Speeds:
 
 @dataclass(frozen=True)
 class Timing:
-    latency_s: float
+    latency_s: float  # over a range, that of the typical call at the range's mean speed
     samples_s: list[float]
     program: str | None = None
+    by_size_s: tuple[float, ...] = ()  # of each call that stands for the range
+    packing: int = 0  # equal for programs that can share their packed constants
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,9 @@ from tvm import s_tir, tirx
 
 from space.analysis import expressions as ex
 from space.analysis import stages
+from space.analysis.sizes import from_expr, range_of
 from space.analysis.stages import Compute
-from space.analysis.workload import Workload
+from space.analysis.workload import Workload, symbols
 from space.program import entry
 
 _SLOW_STEPS = 100_000
@@ -26,12 +27,16 @@ def reference_program(func: tirx.PrimFunc) -> tirx.PrimFunc:
     LLVM's optimiser, which would take longer than the run. TVM's own primitives make the moves and
     check them, so the reference shares no code with the sketches that it judges.
     """
-    schedule = s_tir.Schedule(entry(func, "main"))
+    # TVM refuses a size that is neither a parameter nor the extent of one.
+    with_sizes = tirx.PrimFunc([*symbols(func), *func.params], func.body, attrs=func.attrs)
+    schedule = s_tir.Schedule(entry(with_sizes, "main"))
     names = [block.name_hint for block in ex.find(func.body, s_tir.SBlock)]
     for part in stages.statements(func)[0]:
         loops, realize = stages.perfect_nest(part)
-        extents = [getattr(loop.extent, "value", 0) for loop in loops]
-        if math.prod(extents) < _SLOW_STEPS or not isinstance(realize, s_tir.SBlockRealize):
+        extents = [from_expr(loop.extent) or 0 for loop in loops]
+        if range_of(math.prod(extents)).high < _SLOW_STEPS or not isinstance(
+            realize, s_tir.SBlockRealize
+        ):
             continue
         block = realize.block
         spatial = [it.var for it in block.iter_vars if it.iter_type == tirx.IterVar.DataPar]
@@ -51,7 +56,7 @@ def reference_program(func: tirx.PrimFunc) -> tirx.PrimFunc:
             _, lane = schedule.split(handles[last], [None, lanes])
             schedule.reorder(*handles[last + 1 :], lane)
             schedule.vectorize(lane)
-    return schedule.mod["main"]
+    return tirx.PrimFunc(func.params, schedule.mod["main"].body, attrs=func.attrs)
 
 
 def widened(workload: Workload) -> tirx.PrimFunc:

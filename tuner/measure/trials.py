@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import os
 import pickle
 import statistics
@@ -11,11 +12,10 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import tvm
-import tvm_ffi
 from tvm_ffi import serialization
 
 from space.analysis.workload import Workload
@@ -24,6 +24,7 @@ from space.intrinsics.portable import portable
 from space.knobs import Refused
 from space.program import Program
 from space.space import Space
+from tuner.measure import call_sizes
 from tuner.measure.fixture import Fixture, Guarded, StrayWrite, WrongResult
 from tuner.measure.job import Job, Outcome, Speeds, Status, TaskSpec, Timing
 from tuner.measure.native import Call, LoadedKernel, Native
@@ -41,6 +42,8 @@ _STATUSES = {
     StrayWrite: Status.CRASHED,
     MemoryError: Status.OUT_OF_MEMORY,
 }
+
+_Samples = list[list[list[float]]]  # by size, then by turn
 
 
 class Supervisor(Protocol):
@@ -64,7 +67,8 @@ class _TaskCache:
 
     spec: TaskSpec
     space: Space
-    fixture: Fixture | None = None
+    calls: list[call_sizes.Timed]
+    fixtures: list[Fixture] = field(default_factory=list)  # one for each of `calls`, or none
     packers: dict[int, LoadedKernel] = field(default_factory=dict)
 
 
@@ -74,9 +78,13 @@ class _Checked:
 
     program: Program
     kernel: LoadedKernel
-    call: Call
+    calls: list[_Call]
+
+
+class _Call(NamedTuple):
+    run: Call
     constants: list[np.ndarray]
-    first_call_s: float
+    first_s: float
 
 
 class Trials:
@@ -92,11 +100,15 @@ class Trials:
         try:
             task = self._task(job.spec)
             checked = [self._checked(task, job, index) for index in range(len(job.configs))]
-            turns, speeds = [[[candidate.first_call_s]] for candidate in checked], None
+            if job.checks_whole_range:
+                self._check_range(task, job, checked)
+            turns, speeds = [[[[call.first_s]] for call in c.calls] for c in checked], None
             if job.turns:
                 turns, speeds = self._time(job, checked)
             with self._phase("storage", Status.BUILD_FAILED):
-                timings = tuple(_timing(job, *pair) for pair in zip(checked, turns, strict=True))
+                timings = tuple(
+                    _timing(job, task.calls, *pair) for pair in zip(checked, turns, strict=True)
+                )
         except _Failure as failure:
             return Outcome(
                 failure.status,
@@ -131,26 +143,30 @@ class Trials:
 
     def _task(self, spec: TaskSpec) -> _TaskCache:
         task = self._tasks.pop(spec.key, None)
-        if task is None or task.fixture is None:
+        if task is None or not task.fixtures:
             with self._phase("reference", Status.NO_REFERENCE):
                 if task is None:
                     func = serialization.from_json_graph_str(spec.func_json)  # no upgrades
                     workload = Workload(func, spec.constants, spec.sizes)
                     extensions = pickle.loads(spec.extensions)
-                    task = _TaskCache(spec, Space(workload, spec.cpu, extensions=extensions))
+                    space = Space(workload, spec.cpu, extensions=extensions)
+                    task = _TaskCache(spec, space, call_sizes.timed(workload))
                 self._make_room(2 * spec.tensor_bytes)
-                build = functools.partial(self._build, spec, runs_once=True)
-                task.fixture = Fixture(task.space.workload, spec.inputs, build)
+                task.fixtures = [self._fixture(task, call.sizes) for call in task.calls]
         self._tasks[spec.key] = task
         return task
+
+    def _fixture(self, task: _TaskCache, sizes: call_sizes.Sizes) -> Fixture:
+        build = functools.partial(self._build, task.spec, runs_once=True)
+        return Fixture(task.space.workload, task.spec.inputs, build, sizes)
 
     def _make_room(self, size_bytes: int) -> None:
         for key in list(self._tasks)[:-_KEPT_TASKS]:
             del self._tasks[key]
         for task in reversed(self._tasks.values()):
-            size_bytes += task.fixture.size_bytes if task.fixture else 0
+            size_bytes += sum(fixture.size_bytes for fixture in task.fixtures)
             if size_bytes > _KEPT_FIXTURE_BYTES:
-                task.fixture = None
+                task.fixtures = []
 
     def _build(
         self,
@@ -164,92 +180,112 @@ class Trials:
         return self._native.kernel((spec.key, name), lambda: portable(make()), host, runs_once)
 
     def _checked(self, task: _TaskCache, job: Job, index: int) -> _Checked:
-        config, spec, fixture = job.configs[index], task.spec, task.fixture
-        assert fixture is not None
+        config, spec = job.configs[index], task.spec
         with self._phase("build", Status.BUILD_FAILED, index=index):
             stored = job.programs.get(config)
             program = Program.from_json(stored) if stored else task.space.replay(config).program()
             program.check_signature(task.space.workload)
             kernel = self._build(spec, stored or config, lambda: program.main)
-            recipe = 0 if program.pack is None else tvm_ffi.structural_hash(program.pack)
-            if recipe and recipe not in task.packers:
+            if (recipe := program.packing) and recipe not in task.packers:
                 task.packers[recipe] = self._build(spec, recipe, lambda: program.pack, True)
+        checked = _Checked(program, kernel, [])
+        checked.calls = [self._check(task, job, index, checked, each) for each in task.fixtures]
+        return checked
 
+    def _check_range(self, task: _TaskCache, job: Job, checked: Sequence[_Checked]) -> None:
+        with self._phase("reference", Status.NO_REFERENCE):
+            others = call_sizes.checked(task.space.workload)
+        for sizes in others:
+            with self._phase("reference", Status.NO_REFERENCE):
+                fixture = self._fixture(task, sizes)
+            for index, candidate in enumerate(checked):
+                self._check(task, job, index, candidate, fixture)
+
+    def _check(
+        self, task: _TaskCache, job: Job, index: int, candidate: _Checked, fixture: Fixture
+    ) -> _Call:
+        program, calls = candidate.program, list[_Call]()
         own = [fixture.arguments[i].array for i in program.arguments]
-        constants = [fixture.arguments[i].array for i in program.arguments if i in spec.constants]
-        checked: list[_Checked] = []
+        held = [fixture.arguments[i].array for i in program.arguments if i in task.spec.constants]
 
         def run(on_usual_inputs: bool) -> list[Guarded]:
-            packed = self._pack(task, program, recipe, on_usual_inputs) if recipe else []
+            packed = self._pack(task, fixture, program, on_usual_inputs) if program.pack else []
             arrays = [guarded.array for guarded in packed]
-            call = kernel.on(own + arrays, spec.sizes)
-            checked[:] = [_Checked(program, kernel, call, constants + arrays, call(1))]
+            call = candidate.kernel.on(own + arrays, fixture.sizes)
+            calls[:] = [_Call(call, held + arrays, call(1))]
             return packed
 
         with self._phase("check", Status.CRASHED, fixture.reference_s, index):
-            fixture.check(run, config.exact)
-        return checked[0]
+            fixture.check(run, job.configs[index].exact)
+        return calls[-1]
 
-    def _pack(self, task: _TaskCache, program: Program, recipe: int, keep: bool) -> list[Guarded]:
+    def _pack(
+        self, task: _TaskCache, fixture: Fixture, program: Program, keep: bool
+    ) -> list[Guarded]:
         """Most candidates of a task pack its constants in one of a few ways."""
-        assert task.fixture is not None
+        recipe = program.packing
         key, kept = (task.spec.key, recipe, *program.pack_arguments), self._packed if keep else {}
         if (packed := kept.pop(key, None)) is None:
             packed = [Guarded(shape, dtype) for shape, dtype in program.packed]
-            constants = [task.fixture.arguments[i] for i in program.pack_arguments]
+            constants = [fixture.arguments[i] for i in program.pack_arguments]
             task.packers[recipe].on([guarded.array for guarded in constants + packed])(1)
         kept[key] = packed
         while sum(g.bytes.size for some in kept.values() for g in some) > _KEPT_PACKED_BYTES:
             del kept[next(iter(kept))]
         return packed
 
-    def _time(
-        self, job: Job, checked: Sequence[_Checked]
-    ) -> tuple[list[list[list[float]]], Speeds]:
-        """For each candidate, the samples of each of its turns."""
+    def _time(self, job: Job, checked: Sequence[_Checked]) -> tuple[list[_Samples], Speeds]:
         with self._phase("build", Status.BUILD_FAILED):
             probe = self._probe(job.spec.cpu)
-        turns: list[list[list[float]]] = [[] for _ in checked]
-        with self._supervisor.alone(4 * job.turns * sum(c.first_call_s for c in checked)):
+        turns: list[_Samples] = [[[] for _ in candidate.calls] for candidate in checked]
+        once_s = sum(call.first_s for candidate in checked for call in candidate.calls)
+        with self._supervisor.alone(4 * job.turns * once_s):
             started_s = time.perf_counter()
             peak = probe.peak_flops_per_s()
             for _ in range(job.turns):
-                for candidate, samples in zip(checked, turns, strict=True):
-                    samples.append(self._turn(candidate, job, probe))
+                for candidate, by_size in zip(checked, turns, strict=True):
+                    # With several sizes, a candidate that loses at one may serve another.
+                    best_s = job.best_s if len(by_size) == 1 else math.inf
+                    for call, samples in zip(candidate.calls, by_size, strict=True):
+                        samples.append(self._turn(call, job.spec.cold, best_s, probe))
                 peak = max(peak, probe.peak_flops_per_s(bursts=1))
             speeds = probe.speeds(peak)
             self._phases_s["timing"] += time.perf_counter() - started_s
         return turns, speeds
 
-    def _turn(self, candidate: _Checked, job: Job, probe: Probe) -> list[float]:
+    def _turn(self, call: _Call, is_cold: bool, best_s: float, probe: Probe) -> list[float]:
         """Seconds for each call, from a few milliseconds of them."""
-        evicted = candidate.constants if job.spec.cold else []
+        evicted = call.constants if is_cold else []
 
         def sample(calls: int) -> float:
             for array in evicted:
                 self._native.evict(array)
             if evicted:
                 probe.wake()
-            return max(candidate.call(calls), 1e-9)
+            return max(call.run(calls), 1e-9)
 
         warming_s = sample(1)
-        if warming_s > 0.05 and warming_s > _CLEAR_LOSER * job.best_s:
+        if warming_s > 0.05 and warming_s > _CLEAR_LOSER * best_s:
             return [warming_s]  # too long for a cold cache to be the cause
         ends_s = time.perf_counter() + _TURN_S
         samples = [sample(1)]
         calls = 1 if evicted else max(1, int(_SAMPLE_S / samples[0]))
         samples = [sample(calls)] if calls > 1 else samples
-        while min(samples) < _CLEAR_LOSER * job.best_s and len(samples) < 15:
+        while min(samples) < _CLEAR_LOSER * best_s and len(samples) < 15:
             if time.perf_counter() > ends_s and len(samples) >= (3 if samples[0] < 0.05 else 1):
                 break
             samples.append(sample(calls))
         return samples
 
 
-def _timing(job: Job, candidate: _Checked, turns: list[list[float]]) -> Timing:
+def _timing(
+    job: Job, calls: Sequence[call_sizes.Timed], candidate: _Checked, samples: _Samples
+) -> Timing:
     # Noise only ever slows a turn down, and it comes in spells.
-    latency_s = min(map(statistics.median, turns))
+    by_size_s = tuple(min(map(statistics.median, turns)) for turns in samples)
+    latency_s = call_sizes.typical_latency_s(calls, by_size_s)
     if latency_s > 1.1 * job.best_s:  # no final is likely to want it again
         candidate.kernel.discard()
     program = candidate.program.to_json() if latency_s < job.keep_below_s else None
-    return Timing(latency_s, [sample for turn in turns for sample in turn], program)
+    typical = [sample for turn in samples[0] for sample in turn]
+    return Timing(latency_s, typical, program, by_size_s, candidate.program.packing)

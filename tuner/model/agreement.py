@@ -125,7 +125,7 @@ class Judge:
         cut = self._cut
 
         def given(name: str) -> onnx.TypeProto | None:
-            is_variable = name in part.producers and name not in cut.constants
+            is_variable = name in part.producers and name not in cut.constants | cut.sizes
             return cut.types.get(name) if is_variable else None
 
         for node in part.nodes:

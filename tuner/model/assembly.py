@@ -8,10 +8,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from tvm import relax
 
+from space.analysis.sizes import Extent, Symbol, range_of, symbols_in
 from space.cpu import Cpu
 from space.program import Program
+from tasks.graph.expressions import shape_of
 from tasks.graph.graph import Graph
 from tasks.task import Task, merge
+from tuner.model.formulas import formula_of
 from tuner.model.linking import Contents, Objects
 from tuner.model.network import Network, Packer
 from tuner.model.plan import Plan
@@ -31,17 +34,17 @@ def graph_contents(
     tasks: Mapping[relax.Var, Task],
     programs: ProgramsByCpu,
     objects: Objects,
+    given_axes: Sequence[Symbol] = (),
 ) -> Contents:
     """A model that is one plan."""
     assembly = _Assembly(tasks.values(), programs, objects)
-    return assembly.contents(*assembly.add_native(graph, output_names, tasks))
+    axes = given_axes or symbols_in(n for param in graph.params for n in shape_of(param))
+    return assembly.contents(*assembly.add_native(graph, output_names, tasks, given_axes), axes)
 
 
 def cut_contents(cut: Cut, programs: ProgramsByCpu, objects: Objects) -> Contents:
     """The library has a plan for each native piece, in their order."""
-    from tasks.graph.onnx_parts import described
-
-    first = cut.pieces[0]
+    first, described, axes = cut.pieces[0], cut.whole.described, cut.whole.axes
     if first.part is cut.whole and first.graph is not None:
         return graph_contents(first.graph, cut.whole.outputs, first.tasks, programs, objects)
     assembly = _Assembly((t for p in cut.pieces for t in p.tasks.values()), programs, objects)
@@ -51,11 +54,12 @@ def cut_contents(cut: Cut, programs: ProgramsByCpu, objects: Objects) -> Content
             outputs = [_port(name, *described(cut.types[name])) for name in piece.part.outputs]
             assembly.add_fallback(piece.part, outputs, cut.fallback_nodes)
         else:
-            assembly.add_native(piece.graph, piece.part.outputs, piece.tasks)
+            assembly.add_native(piece.graph, piece.part.outputs, piece.tasks, axes)
     extents = index_extents(piece.graph for piece in cut.pieces if piece.graph is not None)
     contents = assembly.contents(
         [port | {"index_extent": extents.get(name)} for name, port in inputs.items()],
         [_port(name, *described(cut.types[name])) for name in cut.whole.outputs],
+        axes,
         pieces=assembly.pieces,
         fallback_nodes=list(cut.fallback_nodes),
     )
@@ -71,7 +75,8 @@ def cut_contents(cut: Cut, programs: ProgramsByCpu, objects: Objects) -> Content
 def index_extents(graphs: Iterable[Graph]) -> dict[str, int]:
     """For each input that indexes a table, such as token ids, the length of the shortest one."""
     checks = [c for graph in graphs for c in graph.index_checks if c.indices not in graph.bindings]
-    return {c.indices.name: c.extent for c in sorted(checks, key=lambda check: -check.extent)}
+    shortest = [(max(1, range_of(check.extent).low), check.indices.name) for check in checks]
+    return {name: extent for extent, name in sorted(shortest, reverse=True)}
 
 
 class _Assembly:
@@ -84,18 +89,26 @@ class _Assembly:
         }
         self._plans: dict[Cpu, list[Plan]] = {cpu: [] for cpu in programs}
         self._layers: list[dict[str, Any]] = []
+        self._limits: list[list[Any]] = []
         self._steps = 0
         self.pieces: list[dict[str, Any]] = []
 
     def add_native(
-        self, graph: Graph, output_names: Sequence[str], tasks: Mapping[relax.Var, Task]
+        self,
+        graph: Graph,
+        output_names: Sequence[str],
+        tasks: Mapping[relax.Var, Task],
+        given_axes: Sequence[Symbol],
     ) -> tuple[list[Port], list[Port]]:
         """Gives the piece's inputs and its outputs."""
         for cpu, plans in self._plans.items():
-            network = Network(graph, output_names, tasks, self._programs[cpu], self._packers[cpu])
+            programs, packer = self._programs[cpu], self._packers[cpu]
+            network = Network(graph, output_names, tasks, programs, packer, given_axes)
             plans.append(network.plan)
         # The targets differ only in their code, so the last describes them all.
         ports = [_port(port.name, port.shape, port.dtype) for port in network.plan.ports]
+        ports = ports[bool(given_axes) :]
+        self._limits += [[str(x), formula_of(x.size), formula_of(x.most)] for x in graph.limits]
         inputs, outputs = ports[: len(graph.params)], ports[len(graph.params) :]
         layers = [layer | {"task": self._task_names[layer["task"]]} for layer in network.layers]
         piece = {"plan": len(plans) - 1, "inputs": [x["name"] for x in inputs], "outputs": outputs}
@@ -117,8 +130,12 @@ class _Assembly:
         name = f"{node} and {len(others)} more" if others else node
         self._add(piece, [{"name": name, "task": "ONNX Runtime", "flops": 0, "step": 0}], 1)
 
-    def contents(self, inputs: list[Port], outputs: list[Port], **more: Any) -> Contents:
-        manifest = {"kind": "model", "inputs": inputs, "outputs": outputs}
+    def contents(
+        self, inputs: list[Port], outputs: list[Port], axes: Sequence[Symbol], **more: Any
+    ) -> Contents:
+        manifest: dict[str, Any] = {"kind": "model", "inputs": inputs, "outputs": outputs}
+        if axes:
+            manifest |= {"axes": {str(a): list(a.range) for a in axes}, "limits": self._limits}
         return Contents(
             targets=self._plans,
             manifest=manifest | {"steps": self._steps, "layers": self._layers} | more,
@@ -132,5 +149,6 @@ class _Assembly:
         self._steps += steps
 
 
-def _port(name: str, shape: Sequence[Any] | None, dtype: str) -> Port:
-    return {"name": name, "shape": None if shape is None else list(shape), "dtype": dtype}
+def _port(name: str, shape: Sequence[Extent | None] | None, dtype: str) -> Port:
+    formulas = None if shape is None else list(map(formula_of, shape))
+    return {"name": name, "shape": formulas, "dtype": dtype}

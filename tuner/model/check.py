@@ -9,11 +9,12 @@ Only where something disagrees are more builds made, to find the node.
 from __future__ import annotations
 
 import bisect
+import contextlib
 import dataclasses
 import functools
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import onnx
 
@@ -25,17 +26,14 @@ from tasks.graph.samples import Sample
 from tuner.errors import InputError
 from tuner.model import agreement
 from tuner.model.agreement import Judge, Reference
-from tuner.model.check_inputs import drawn_inputs, some_samples
+from tuner.model.check_inputs import drawn_inputs, other_sizes, sizes_in, some_samples
 from tuner.model.linking import Contents
-from tuner.model.trial_builds import TrialBuilder, Values
+from tuner.model.trial_builds import SIZES, Run, TrialBuilder, Values, runner
 from tuner.runtime.fallback import Rejected
 from tuner.runtime.library import Library
 from tuner.runtime.model import Model
-from tuner.runtime.pieces import NativePiece
 
 log = logging.getLogger("tuner")
-
-Run = Callable[[Values], Values]
 
 _DISAGREES = "its compiled form disagrees with ONNX Runtime"
 # A kernel reads through these, so what it is given is the value before them.
@@ -78,18 +76,18 @@ class Check:
         if library is None:
             contents = builder.whole(cut)
             library = contents.load()
-        judge = Judge(cut, keeps_sessions=self._source.samples is not None)
+        judge = Judge(cut, keeps_sessions=bool(self._source.samples or cut.whole.axes))
         judge.references[cut.whole] = self._file
         natives = [piece for piece in cut.pieces if piece.graph is not None]
         entries = [e for e in contents.manifest.get("pieces", ()) if "plan" in e]
-        checks = {
-            piece: _PieceCheck(piece, _plan_of(library, i, piece, entry), cut, judge, builder)
-            for i, (piece, entry) in enumerate(zip(natives, entries or [contents.manifest]))  # noqa: B905
-        }
+        checks, takes_sizes = {}, bool(entries and cut.whole.axes)
+        for i, (piece, entry) in enumerate(zip(natives, entries or [contents.manifest])):  # noqa: B905
+            run = runner(library.function(i), piece.part, entry["outputs"], takes_sizes)
+            checks[piece] = _PieceCheck(piece, run, cut, judge, builder)
         # A second model, so that the user's seeded random nodes start from their seeds.
         model = functools.cache(lambda: Model.from_library(library, contents.manifest))
         for inputs in self._inputs():
-            values, wrong = dict(inputs), []
+            values, wrong = {**inputs, SIZES: sizes_in(cut, inputs)}, []
             for piece in cut.pieces if natives else ():
                 if piece in checks:
                     wrong += checks[piece].wrong_nodes(values)
@@ -106,6 +104,9 @@ class Check:
         return []
 
     def _inputs(self) -> Iterator[Sample]:
+        for sizes in other_sizes(self._source.cut):
+            with contextlib.suppress(InputError):  # the file need not work at every size
+                yield drawn_inputs(self._source.cut, self._file, sizes)
         if self._source.samples is None:
             yield from [self.example] if self.example is not None else ()
             return
@@ -148,7 +149,9 @@ class _PieceCheck:
         self._probed: Run | None = None
         if more := [x for span in self._spans for x in span.outputs if x not in self._part.outputs]:
             outputs = [*self._part.outputs, *more]
-            self._probed = builder.part(dataclasses.replace(self._part, outputs=outputs))
+            self._probed = builder.part(
+                dataclasses.replace(self._part, outputs=outputs), cut.whole.axes
+            )
 
     def wrong_nodes(self, inputs: Values) -> list[onnx.NodeProto]:
         try:
@@ -172,7 +175,9 @@ class _PieceCheck:
             start = part.extract(filter(self._is_comparable, results))
             if not start.outputs:
                 return False
-            return not _agrees(self._judge, start, self._builder.part(start), inputs)
+            return not _agrees(
+                self._judge, start, self._builder.part(start, self._cut.whole.axes), inputs
+            )
 
         return part.nodes[bisect.bisect_left(range(len(part.nodes) - 1), True, key=is_wrong)]
 
@@ -189,7 +194,8 @@ class _PieceCheck:
             if is_step or agreement.requantizes(node):
                 probes.update(x for x in writes(node) if readers[x])
         computed = (x for x in probes if x in part.producers and self._is_comparable(x))
-        return {x for x in computed if x not in self._cut.constants or x in part.outputs}
+        known = self._cut.constants | self._cut.sizes
+        return {x for x in computed if x not in known or x in part.outputs}
 
     def _before_moves(self, name: str) -> str:
         part = self._part
@@ -215,14 +221,6 @@ def _agrees(judge: Judge, part: Part, run: Run, inputs: Values) -> bool:
     except InputError:
         return False
     return judge.agrees(part, inputs, outputs)
-
-
-def _plan_of(library: Library, plan_index: int, piece: Piece, entry: dict) -> Run:
-    part = piece.part
-    call = NativePiece(library.function(plan_index), len(part.inputs), entry["outputs"])
-    return lambda values: dict(
-        zip(part.outputs, call([values[name] for name in part.inputs]), strict=True)
-    )
 
 
 def _is_random(nodes: Sequence[onnx.NodeProto]) -> bool:

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import cast
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from tasks.graph.onnx_parts import described
+from space.analysis.sizes import Extent, value_of
 from tasks.graph.pieces import Cut
 from tasks.graph.samples import Sample, Samples
 from tasks.task import numpy_dtype
@@ -27,9 +26,30 @@ def some_samples(samples: Samples) -> Iterator[tuple[str, Sample]]:
     return (sample for position, sample in enumerate(samples) if position in chosen)
 
 
-def drawn_inputs(cut: Cut, file: Reference) -> Sample:
+def sizes_in(cut: Cut, inputs: Sample) -> tuple[tuple[str, int], ...]:
+    whole, found = cut.whole, dict[Extent, int]()
+    for name, ty in whole.inputs.items():
+        found |= dict(zip(whole.described(ty)[0] or (), inputs[name].shape, strict=True))
+    return tuple((str(axis), found[axis.size]) for axis in whole.axes)
+
+
+def other_sizes(cut: Cut) -> Iterator[dict[str, int]]:
+    """The low ends, sizes just above them that differ from each other, and each high end."""
+    axes = cut.whole.axes
+    least = {str(axis): min(max(1, axis.range.low), axis.range.high) for axis in axes}
+    low = {str(axis): axis.range.low for axis in axes}
+    near = {str(a): min(least[str(a)] + 1 + 5 * i, a.range.high) for i, a in enumerate(axes)}
+    highs = [least | {str(axis): axis.range.high} for axis in axes]
+    limits = [limit for piece in cut.pieces if piece.graph for limit in piece.graph.limits]
+    for sizes in (low, near, *highs) if axes else ():
+        if all(value_of(limit.most - limit.size, sizes) >= 0 for limit in limits):
+            yield sizes
+
+
+def drawn_inputs(cut: Cut, file: Reference, sizes: Mapping[str, int] | None = None) -> Sample:
     """The most varied that ONNX Runtime takes, and if possible gives no NaN for."""
     whole = cut.whole
+    sizes = sizes or {str(axis): axis.range.typical for axis in whole.axes}
     extents = index_extents(piece.graph for piece in cut.pieces if piece.graph is not None)
     # ONNX Runtime's own operators give a meaning only to masks of ones and zeros.
     masks = {name for node in whole.nodes if node.domain == "com.microsoft" for name in node.input}
@@ -38,7 +58,8 @@ def drawn_inputs(cut: Cut, file: Reference) -> Sample:
     for style in _STYLES:
         rng, inputs = np.random.default_rng(0), {}
         for name, ty in whole.inputs.items():
-            shape, dtype = cast(tuple[int, ...], described(ty)[0]), numpy_dtype(described(ty)[1])
+            declared, kind = whole.described(ty)
+            shape, dtype = tuple(value_of(n, sizes) for n in declared or ()), numpy_dtype(kind)
             values = _drawn(rng, style, shape, dtype, extents.get(name), name in masks)
             inputs[name] = np.asarray(values, dtype)
         try:

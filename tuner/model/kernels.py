@@ -5,14 +5,12 @@ from __future__ import annotations
 import dataclasses
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
-from tvm import tirx
-
 from database import Store
-from space.analysis import expressions as ex
-from space.analysis.workload import symbols
+from space.analysis.sizes import Extent
+from space.analysis.workload import Workload, symbols
 from space.cpu import Cpu, detect
 from space.program import Program
 from tasks.task import Task, as_task
@@ -60,12 +58,12 @@ def compile(
 
 
 def kernel_of(task: Task, program: Program, cpu: Cpu) -> Kernel:
-    ports = [Port.of(param, i in task.outputs) for i, param in enumerate(task.func.params)]
-    text_of = _extent_printer(task)
+    workload = _workload(task)
+    ports = [Port.of(param, i in workload.outputs) for i, param in enumerate(workload.params)]
     parameters = [
         Parameter(
             name=port.name,
-            shape=[n if isinstance(n, int) else text_of(n) for n in port.shape],
+            shape=[n if isinstance(n, int) else str(n) for n in port.shape],
             dtype=port.dtype,
             is_output=port.is_output,
             is_constant=position in task.constant_positions,
@@ -80,22 +78,22 @@ def kernel_of(task: Task, program: Program, cpu: Cpu) -> Kernel:
         threads=cpu.threads,
         script=program.script(),
     )
-    contents = functools.partial(_contents, ports, program, signature, cpu, Objects())
+    contents = functools.partial(
+        _contents, ports, workload.extents, program, signature, cpu, Objects()
+    )
     code = KernelCode.of(contents(Constants({}, None)).load(), signature)
     return Kernel(dataclasses.replace(code, export=lambda path, held: contents(held).export(path)))
 
 
-def _extent_printer(task: Task) -> Callable[[ex.Expr], str]:
-    """A signature knows a symbol by its text, and two of them may have been given one name."""
-    renamed: dict[ex.Var, ex.Var] = {}
-    for number, symbol in enumerate(found := symbols(task.func)):
-        if any(other.name == symbol.name for other in found[:number]):
-            renamed[symbol] = tirx.Var(f"{symbol.name}_{number}", ex.dtype_of(symbol))
-    return lambda extent: str(ex.substitute(extent, renamed))
+def _workload(task: Task) -> Workload:
+    """The size that an open extent was tuned for is of no concern to a call."""
+    sizes = tuple(task.axes.get(symbol.name, 1) for symbol in symbols(task.func))
+    return Workload(task.func, task.constant_positions, sizes)
 
 
 def _contents(
     ports: list[Port],
+    sizes: Sequence[Extent],
     program: Program,
     signature: Signature,
     cpu: Cpu,
@@ -119,12 +117,13 @@ def _contents(
         sources = [regions[position] for position in program.pack_arguments]
         whole_call.steps.append(Step("the packing", program.pack, sources + packed))
     arguments = [regions[position] for position in program.arguments]
-    whole_call.steps.append(Step("the kernel", program.main, arguments + packed))
+    whole_call.steps.append(Step("the kernel", program.main, arguments + packed, sizes))
 
-    written = [i for i, position in enumerate(program.arguments) if ports[position].is_output]
-    plans = [whole_call, Plan.of_one(program.main, written, "the kernel")]
+    own = [ports[position] for position in program.arguments]
+    own += [Port("packed", shape, dtype, is_output=False) for shape, dtype in program.packed]
+    plans = [whole_call, Plan.of_one(own, whole_call.steps[-1])]
     if program.pack is not None:
-        plans.append(Plan.of_one(program.pack, range(-len(program.packed), 0), "the packing"))
+        plans.append(Plan.of_packing(program))
     manifest = {
         "kind": "kernel",
         "signature": dataclasses.asdict(signature),

@@ -15,12 +15,15 @@ from typing import Any
 import numpy as np
 from tvm import relax
 
+from space.analysis.sizes import Symbol, from_expr
+from space.analysis.workload import symbols
 from space.cpu import detect
 from space.program import Program
 from tasks.graph import expressions as ex
 from tasks.graph.graph import Graph
 from tasks.task import Task
 from tuner.errors import InputError
+from tuner.model.formulas import formula_of
 from tuner.model.linking import Contents, Objects
 from tuner.model.plan import ARENA, FIRST_PORT, Plan, Port, Region, Step, place, size_bytes
 from tuner.model.weights import Weights
@@ -44,7 +47,7 @@ class Packer:
     ) -> None:
         self.weights, self._packed = weights, dict[Hashable, list[Region]]()
         packing = [program for program in programs if program.pack is not None]
-        plans = [Plan.of_one(p.pack, range(-len(p.packed), 0), "packing", True) for p in packing]
+        plans = [Plan.of_packing(program, runs_once=True) for program in packing]
         if plans:
             targets = {detect(host.tuning_threads(None)): plans}
             library = Contents(targets=targets, objects=objects or Objects()).load()
@@ -64,7 +67,11 @@ class Packer:
 
 
 class Network:
-    """`layers` describes the steps that are kernels, for the profile."""
+    """`layers` describes the steps that are kernels, for the profile.
+
+    A piece of a model may lack an input that has an axis as its extent. So with `given_axes`, the
+    first port is an empty tensor that has them all.
+    """
 
     def __init__(
         self,
@@ -73,6 +80,7 @@ class Network:
         tasks: Mapping[relax.Var, Task],
         programs: Mapping[str, Program],
         packer: Packer,
+        given_axes: Sequence[Symbol] = (),
     ) -> None:
         self._graph, self._packer = graph, packer
         self._steps: list[Step] = []
@@ -80,6 +88,8 @@ class Network:
         self._tensors: dict[relax.Expr, list[_Tensor]] = {}
         self.layers: list[dict[str, Any]] = []
         ports: list[Port] = []
+        if given_axes:
+            ports.append(Port("sizes", [0, *(axis.size for axis in given_axes)], "uint8", False))
         for param in graph.params:
             tensor = _Tensor(
                 ex.shape_of(param), ex.dtype_of(param), Region(FIRST_PORT + len(ports))
@@ -95,7 +105,7 @@ class Network:
             self._deliver(tensor, FIRST_PORT + len(ports))
             ports.append(Port(name, tensor.shape, tensor.dtype, is_output=True))
         arena_bytes = place(region for region in self._activations if region.block == ARENA)
-        self.plan = Plan(ports, self._steps, arena_bytes)
+        self.plan = Plan(ports, self._steps, arena_bytes, graph.limits, aligns_tensors=False)
 
     def _define(self, var: relax.Var, tensors: list[_Tensor]) -> None:
         self._tensors[var] = tensors
@@ -136,9 +146,11 @@ class Network:
         ]
         if program.pack is not None:
             arguments += self._packer.stored(program, [operands[i] for i in program.pack_arguments])
-        layer = {"name": var.name, "task": task.key, "flops": task.flops, "step": len(self._steps)}
+        sizes = [from_expr(symbol) for symbol in symbols(task.func)]
+        flops = formula_of(task.workload.flops_in_call)
+        layer = {"name": var.name, "task": task.key, "flops": flops, "step": len(self._steps)}
         self.layers.append(layer)
-        self._add(Step(f"layer {var.name!r}", program.main, arguments))
+        self._add(Step(f"layer {var.name!r}", program.main, arguments, sizes))
         return results
 
     def _deliver(self, tensor: _Tensor, block: int) -> None:
@@ -164,6 +176,6 @@ class Network:
         return self._all_of(expr)[0].region
 
     def _activation(self, ty: relax.TensorType) -> _Tensor:
-        shape, dtype, now = tuple(map(int, ty.shape.values)), str(ty.dtype), len(self._steps)
+        shape, dtype, now = tuple(map(from_expr, ty.shape.values)), str(ty.dtype), len(self._steps)
         self._activations.append(Region(ARENA, size_bytes(shape, dtype), now, now))
         return _Tensor(shape, dtype, self._activations[-1])

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from tvm import tirx
 
 from space.analysis import expressions as ex
+from space.analysis import sizes
+from space.analysis.sizes import Extent, Size, Symbol
 from space.code import Code
 from space.cpu import Cpu
 from tuner.errors import InputError
@@ -15,8 +18,6 @@ from tuner.runtime.arrays import DTYPE_NUMBERS
 
 # Compiles a function for a CPU, and gives its symbol. The flag says that it runs only once.
 Compile = Callable[[tirx.PrimFunc, Cpu, bool], str]
-
-_MOST_EXTENT = 2**31 - 1
 
 
 def source(
@@ -29,27 +30,36 @@ def source(
         declared.add(name)
         return name
 
-    def step(step: Step, cpu: Cpu) -> str:
-        places = (_struct(region.block, region.offset_bytes) for region in step.arguments)
+    def step(step: Step, cpu: Cpu, numbers: _Numbers) -> str:
+        places = [_struct(r.block, numbers.add([r.offset_bytes])) for r in step.arguments]
         return _struct(
             _string(step.label),
             symbol(step.kernel, cpu, step.runs_once),
             _array("tensor_place", places),
             len(step.arguments),
-            _array("int64_t", step.sizes or ()),
+            numbers.add(step.sizes),
         )
 
     def plan(plan: Plan, cpu: Cpu) -> str:
-        axes, fixed = _axes(plan.ports), _fixed_symbols(plan.ports)
+        numbers = _Numbers([extent for port in plan.ports for extent in port.shape])
+        steps = [step(each, cpu, numbers) for each in plan.steps]
+        limits = [_struct(_string(str(x)), numbers.add([x.size, x.most])) for x in plan.limits]
+        arena = numbers.add([plan.arena_bytes])
+        axes, fixed = sizes.symbols_in(numbers.all), _fixed_symbols(plan.ports)
         return _struct(
             _array("plan_port", (_port(port, fixed) for port in plan.ports)),
             len(plan.ports),
-            _array("plan_axis", axes.values()),
+            _array("plan_axis", [_axis(axis, plan.ports) for axis in axes]),
             len(axes),
-            symbol(_extents_function(plan.ports, list(axes)), cpu, True) if axes else "NULL",
-            _array("plan_step", (step(each, cpu) for each in plan.steps)),
-            len(plan.steps),
-            plan.arena_bytes,
+            _array("plan_limit", limits),
+            len(limits),
+            _array("int64_t", map(sizes.typical, numbers.all)),
+            len(numbers.all),
+            symbol(numbers.function(axes), cpu, True) if axes else "NULL",
+            _array("plan_step", steps),
+            len(steps),
+            arena,
+            int(plan.aligns_tensors),
         )
 
     rows = [
@@ -71,53 +81,64 @@ def source(
     return "\n".join(lines) + "\n"
 
 
-def _fixed_symbols(ports: Sequence[Port]) -> dict[ex.Var, int]:
-    return {
-        extent: size
-        for port in ports
-        if port.bound
-        for extent, size in zip(port.shape, port.bound.shape, strict=True)
-        if isinstance(extent, tirx.Var)
-    }
+class _Numbers:
+    """Every extent, offset and size of a plan, in one row. Tables refer to them by index."""
+
+    def __init__(self, extents: Sequence[Extent]) -> None:
+        self.all, self._runs = list(extents), dict[tuple[Extent, ...], int]()
+
+    def add(self, run: Sequence[Extent]) -> int:
+        if tuple(run) not in self._runs:
+            self._runs[tuple(run)] = len(self.all)
+            self.all += run
+        return self._runs[tuple(run)]
+
+    def function(self, axes: Sequence[Symbol]) -> tirx.PrimFunc:
+        """It writes those that depend on the call."""
+        code, out = Code(), ex.new_buffer("numbers", [len(self.all)], "int64")
+        for index, number in enumerate(self.all):
+            if isinstance(number, Size):
+                code.store(ex.load(out, [index]), number.expr)
+        return tirx.PrimFunc([out], code.body()).with_attr("sizes", [axis.var for axis in axes])
 
 
-def _port(port: Port, fixed: Mapping[ex.Var, int]) -> str:
+def _fixed_symbols(ports: Sequence[Port]) -> dict[Extent, int]:
+    bound = [zip(port.shape, port.bound.shape, strict=True) for port in ports if port.bound]
+    return dict(itertools.chain(*bound))
+
+
+def _port(port: Port, fixed: Mapping[Extent, int]) -> str:
     if port.dtype not in DTYPE_NUMBERS:
         raise InputError(
             f"{port.name} holds {port.dtype}; use one of {', '.join(sorted(DTYPE_NUMBERS))}."
         )
-    shape = port.bound.shape if port.bound else port.shape
-    limits = (
-        _array("int64_t", (n if isinstance(n, int) else fixed.get(n, limit) for n in shape))
-        for limit in (0, _MOST_EXTENT)
+    ranges = [sizes.range_of(fixed.get(extent, extent)) for extent in port.shape]
+    spec = _struct(
+        _string(port.name),
+        DTYPE_NUMBERS[port.dtype],
+        len(port.shape),
+        _array("int64_t", (max(0, values.low) for values in ranges)),
+        _array("int64_t", (min(values.high, sizes.LARGEST) for values in ranges)),
+        _array(
+            "char *const", ("NULL" if isinstance(n, int) else _string(str(n)) for n in port.shape)
+        ),
     )
-    spec = _struct(_string(port.name), DTYPE_NUMBERS[port.dtype], len(port.shape), *limits)
     if port.bound:
         return _struct(spec, "BOUND", port.bound.offset_bytes)
     return _struct(spec, "OUTPUT" if port.is_output else "INPUT")
 
 
-def _axes(ports: Sequence[Port]) -> dict[ex.Var, str]:
-    """Each symbol in order of appearance, as kernels take them, and the port that gives it."""
-    extents = [n for port in ports for n in port.shape if not isinstance(n, int)]
-    axes = {}
-    for symbol in dict.fromkeys(ex.find(extents, tirx.Var)):
-        *_, index, dimension = min(
-            (port.bound is None, port.is_output, index, dimension)
-            for index, port in enumerate(ports)
-            for dimension, extent in enumerate(port.shape)
-            if symbol.same_as(extent)
-        )
-        axes[symbol] = _struct(_string(symbol.name), 0, _MOST_EXTENT, index, dimension)
-    return axes
-
-
-def _extents_function(ports: Sequence[Port], symbols: Sequence[ex.Var]) -> tirx.PrimFunc:
-    extents = [ex.cast("int64", ex.index(n)) for port in ports for n in port.shape]
-    code, out = Code(), ex.new_buffer("extents", [len(extents)], "int64")
-    for number, extent in enumerate(extents):
-        code.store(ex.load(out, [number]), extent)
-    return tirx.PrimFunc([out], code.body()).with_attr("sizes", list(symbols))
+def _axis(axis: Symbol, ports: Sequence[Port]) -> str:
+    """With the dimension that gives its size: a constant's, else an input's, else an output's."""
+    places = [
+        (port.bound is None, port.is_output, index, dimension)
+        for index, port in enumerate(ports)
+        for dimension, extent in enumerate(port.shape)
+        if extent == axis.size
+    ]
+    if not places:
+        raise InputError(f"no argument has {axis} as a whole dimension; give one that does.")
+    return _struct(_string(str(axis)), axis.range.low, axis.range.high, *min(places)[2:])
 
 
 def _struct(*fields: object) -> str:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
-
-import numpy as np
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
 from space import knobs
+from space.analysis.sizes import Symbol
 from space.cpu import Cpu
 from space.program import Program
 from space.space import Space
@@ -15,9 +15,14 @@ from tasks.graph.pieces import Cut, Piece
 from tasks.task import Task
 from tuner.model.assembly import cut_contents, graph_contents
 from tuner.model.linking import Contents, Objects
-from tuner.runtime.model import Model
+from tuner.runtime import arrays
+from tuner.runtime.library import Function
+from tuner.runtime.pieces import NativePiece
 
-Values = Mapping[str, np.ndarray]
+Values = Mapping[str, Any]  # arrays, and under SIZES the call's sizes
+Run = Callable[[Values], Values]
+
+SIZES = ""  # no ONNX value has this name
 
 _MOST_UNSCHEDULED_FLOPS = 1 << 27  # plain loops do this many while a schedule would compile
 
@@ -32,15 +37,14 @@ class TrialBuilder:
         tasks = (task for piece in cut.pieces for task in piece.tasks.values())
         return cut_contents(cut, self._programs(tasks), self._objects)
 
-    def part(self, part: Part) -> Callable[[Values], Values]:
+    def part(self, part: Part, axes: Sequence[Symbol]) -> Run:
         piece = Piece.native(part)
         assert piece.graph is not None
         programs = self._programs(piece.tasks.values())
-        contents = graph_contents(piece.graph, part.outputs, piece.tasks, programs, self._objects)
-        model = Model.from_library(contents.load(), contents.manifest)
-        return lambda values: dict(
-            zip(part.outputs, model({name: values[name] for name in part.inputs}), strict=True)
+        contents = graph_contents(
+            piece.graph, part.outputs, piece.tasks, programs, self._objects, axes
         )
+        return runner(contents.load().function(0), part, contents.manifest["outputs"], bool(axes))
 
     def _programs(self, tasks: Iterable[Task]) -> dict[Cpu, dict[str, Program]]:
         for task in tasks:
@@ -50,5 +54,15 @@ class TrialBuilder:
 
     def _untuned(self, task: Task) -> Program:
         if task.flops <= _MOST_UNSCHEDULED_FLOPS:
-            return Program.unscheduled(task.func)
+            return Program.unscheduled(task.workload.sized)
         return Space(task.workload, self._cpu, exact=True).decide(knobs.defaults).program()
+
+
+def runner(function: Function, part: Part, outputs: Sequence[Any], takes_sizes: bool) -> Run:
+    call = NativePiece(function, len(part.inputs), outputs, takes_sizes)
+
+    def run(values: Values) -> Values:
+        given = [arrays.dense(values[name]) for name in part.inputs]
+        return dict(zip(part.outputs, call(given, None, values[SIZES]), strict=True))
+
+    return run

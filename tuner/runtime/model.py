@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
@@ -10,24 +11,30 @@ import numpy as np
 
 from tuner.errors import InputError
 from tuner.runtime import arrays
+from tuner.runtime.axes import Axes, evaluate, spelled
 from tuner.runtime.library import Library
-from tuner.runtime.pieces import NativePiece, Pieces
+from tuner.runtime.pieces import KEPT_SIZES, NativePiece, Pieces, Sizes
 from tuner.runtime.profile import LayerTime, Profile
 
 Export = Callable[[str | os.PathLike[str]], None]
 # From the inputs to the outputs. The array, if there is one, gets the seconds of each step.
-Run = Callable[[Sequence[np.ndarray], np.ndarray | None], list[Any]]
+Run = Callable[[Sequence[np.ndarray], np.ndarray | None, Sizes], list[Any]]
 
 
 class TensorSpec(NamedTuple):
-    """An output's extent, or its whole shape, is None if it is known only after a call."""
+    """An extent with a range is the name of its axis, or a formula over such names.
+
+    An output's extent, or its whole shape, is None if it is known only after a call.
+    """
 
     shape: Any
     dtype: str
 
     @classmethod
     def of(cls, port: Mapping[str, Any]) -> TensorSpec:
-        return cls(None if port["shape"] is None else tuple(port["shape"]), port["dtype"])
+        return cls(
+            None if port["shape"] is None else tuple(map(spelled, port["shape"])), port["dtype"]
+        )
 
     def __str__(self) -> str:
         return f"{self.dtype} {self.shape}"
@@ -54,7 +61,14 @@ class Model:
             for ports in (manifest["inputs"], manifest["outputs"])
         )
         self._input_types = {n: (s.shape, arrays.numpy_dtype(s.dtype)) for n, s in self._inputs}
-        self._run = run
+        self._run, self._axes = run, (axes := Axes(manifest))
+
+        @functools.lru_cache(KEPT_SIZES)
+        def sizes_of(*shapes: tuple[int, ...]) -> Sizes:
+            sizes = axes.sizes_of(shapes)
+            return tuple((name, sizes[name]) for name in axes.ranges)
+
+        self._sizes_of = sizes_of
 
     @classmethod
     def from_library(
@@ -80,6 +94,11 @@ class Model:
         return dict(self._outputs)
 
     @property
+    def axes(self) -> dict[str, tuple[int, ...]]:
+        """The lowest, the typical and the highest size of each axis that has a range."""
+        return dict(self._axes.ranges)
+
+    @property
     def fallback_nodes(self) -> tuple[str, ...]:
         """The names of the nodes that ONNX Runtime runs."""
         return tuple(self._manifest.get("fallback_nodes", ()))
@@ -87,23 +106,28 @@ class Model:
     def __call__(
         self, inputs: Mapping[str, Any] | None = None, /, **named: Any
     ) -> list[np.ndarray]:
-        return self._runnable()(self._checked(inputs, named), None)
+        run, given = self._runnable(), self._checked(inputs, named)
+        return run(given, None, self._sizes(given))
 
     def profile(self, inputs: Mapping[str, Any] | None = None, repeats: int = 20) -> Profile:
-        """Each layer's median time over `repeats` calls, by default on random inputs."""
+        """Each layer's median time over `repeats` calls, by default on typical random inputs."""
         if repeats < 1:
             raise InputError(f"repeats is {repeats!r}; use a whole number of 1 or more.")
         run = self._runnable()
         given = self._checked(self._random_inputs() if inputs is None else inputs, {})
         calls_s = np.empty((1 + repeats, self._manifest["steps"]))
+        sizes = self._sizes(given)
         for step_seconds in calls_s:
-            run(given, step_seconds)
+            run(given, step_seconds, sizes)
         steps_s = np.median(calls_s[1:], axis=0).tolist()  # the first call warms up
         return Profile(
             tuple(
-                LayerTime(layer["name"], layer["task"], layer["flops"], steps_s[layer["step"]])
-                for layer in self._manifest["layers"]
-            )
+                LayerTime(
+                    x["name"], x["task"], evaluate(x["flops"], dict(sizes)), steps_s[x["step"]]
+                )
+                for x in self._manifest["layers"]
+            ),
+            dict(sizes),
         )
 
     def export(self, path: str | os.PathLike[str]) -> None:
@@ -137,6 +161,9 @@ class Model:
             raise InputError(f"{(unknown + missing)[0]}; the model takes {self._signature()}.")
         return [self._fitting(name, given[name]) for name in wanted]
 
+    def _sizes(self, given: Sequence[np.ndarray]) -> Sizes:
+        return self._sizes_of(*(array.shape for array in given)) if self._axes.ranges else ()
+
     def _fitting(self, name: str, value: Any) -> np.ndarray:
         try:
             array = arrays.as_numpy(value) if hasattr(value, "__dlpack__") else np.asarray(value)
@@ -145,8 +172,15 @@ class Model:
                 f"input {name!r} is a {type(value).__name__} that cannot be read; "
                 "pass a NumPy or DLPack array on the CPU."
             ) from None
-        if (array.shape, array.dtype) != self._input_types[name]:
-            if array.dtype.kind == "U" and (array.shape, object) == self._input_types[name]:
+        shape, dtype = self._input_types[name]
+        fits = array.shape == shape or (
+            array.ndim == len(shape)
+            and all(
+                n == size or isinstance(n, str) for n, size in zip(shape, array.shape, strict=True)
+            )
+        )
+        if not fits or array.dtype != dtype:
+            if fits and array.dtype.kind == "U" and dtype.hasobject:
                 return array.astype(object, order="C")
             raise InputError(
                 f"input {name!r} is {array.dtype} {array.shape}; "
@@ -155,12 +189,15 @@ class Model:
         return np.asarray(array, order="C") if array.dtype.hasobject else arrays.dense(array)
 
     def _signature(self) -> str:
-        return ", ".join(f"{name}: {spec}" for name, spec in self._inputs) or "no inputs"
+        inputs = ", ".join(f"{name}: {spec}" for name, spec in self._inputs) or "no inputs"
+        ranges = [f"{name} {low}..{high}" for name, (low, _, high) in self.axes.items()]
+        return f"{inputs}, with {', '.join(ranges)}" if ranges else inputs
 
     def _random_inputs(self) -> dict[str, np.ndarray]:
         rng, drawn = np.random.default_rng(0), {}
         for port in self._manifest["inputs"]:
-            shape, dtype = self._input_types[port["name"]]
+            shape = tuple(evaluate(extent, self._axes.typical) for extent in port["shape"])
+            dtype = self._input_types[port["name"]][1]
             if port["index_extent"] is not None:
                 values: Any = rng.integers(port["index_extent"], size=shape)
             elif dtype.hasobject:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,21 +11,49 @@ import numpy as np
 
 from tuner.errors import InputError
 from tuner.runtime import arrays
+from tuner.runtime.axes import evaluate
 from tuner.runtime.fallback import Rejected, Session
 from tuner.runtime.library import NOT_READ, Function, Library
 
+Sizes = tuple[tuple[str, int], ...]  # of a call, by axis, in the manifest's order
+
+KEPT_SIZES = 1024
+
 
 class NativePiece:
-    """One plan. Its ports are the inputs, then the outputs."""
+    """One plan. Its ports are the inputs, then the outputs.
 
-    def __init__(self, function: Function, inputs: int, outputs: Sequence[Mapping[str, Any]]):
-        self._function, self._direct = function, function.direct([None] * (inputs + len(outputs)))
-        self._types = [(tuple(x["shape"]), arrays.numpy_dtype(x["dtype"])) for x in outputs]
+    If it `takes_sizes`, the first port is an empty tensor whose other extents are the call's sizes.
+    """
+
+    def __init__(
+        self,
+        function: Function,
+        inputs: int,
+        outputs: Sequence[Mapping[str, Any]],
+        takes_sizes: bool = False,
+    ) -> None:
+        self._function, self._takes_sizes = function, takes_sizes
+        self._direct = function.direct([None] * (takes_sizes + inputs + len(outputs)))
+
+        @functools.lru_cache(KEPT_SIZES)
+        def types(sizes: Sizes) -> list[tuple[tuple[int, ...], np.dtype]]:
+            return [
+                (
+                    tuple(evaluate(n, dict(sizes)) for n in x["shape"]),
+                    arrays.numpy_dtype(x["dtype"]),
+                )
+                for x in outputs
+            ]
+
+        self._types = types
 
     def __call__(
-        self, given: Sequence[np.ndarray], step_seconds: np.ndarray | None = None
+        self, given: Sequence[np.ndarray], step_seconds: np.ndarray | None = None, sizes: Sizes = ()
     ) -> list[Any]:
-        outputs = [arrays.empty(shape, dtype) for shape, dtype in self._types]
+        outputs = [arrays.empty(shape, dtype) for shape, dtype in self._types(sizes)]
+        if self._takes_sizes:
+            given = [np.empty([0, *(size for _, size in sizes)], np.uint8), *given]
         if step_seconds is not None or (status := self._direct((*given, *outputs))) == NOT_READ:
             self._function([*given, *outputs], step_seconds)
         elif status:
@@ -51,7 +80,9 @@ class FallbackPiece:
                 "upgrade onnxruntime, or replace the node."
             ) from None
 
-    def __call__(self, given: Sequence[Any], step_seconds: np.ndarray | None = None) -> list[Any]:
+    def __call__(
+        self, given: Sequence[Any], step_seconds: np.ndarray | None, sizes: Sizes
+    ) -> list[Any]:
         started_s = time.perf_counter()
         outputs = self._session(dict(zip(self._names, given, strict=True)))
         if step_seconds is not None:
@@ -71,7 +102,9 @@ class Pieces:
             call: NativePiece | FallbackPiece
             if "plan" in piece:
                 function = library.function(piece["plan"])
-                call = NativePiece(function, len(piece["inputs"]), piece["outputs"])
+                call = NativePiece(
+                    function, len(piece["inputs"]), piece["outputs"], "axes" in manifest
+                )
             else:
                 call = FallbackPiece(library, piece)
             names = [port["name"] for port in piece["outputs"]]
@@ -79,11 +112,14 @@ class Pieces:
             self._pieces.insert(0, (call, piece["inputs"], names, spent, piece["first_step"]))
             needed.update(piece["inputs"])
 
-    def __call__(self, given: Sequence[Any], step_seconds: np.ndarray | None = None) -> list[Any]:
+    def __call__(
+        self, given: Sequence[Any], step_seconds: np.ndarray | None, sizes: Sizes
+    ) -> list[Any]:
         values = dict(zip(self._inputs, given, strict=True))
         for call, inputs, outputs, spent, first_step in self._pieces:
             seconds = None if step_seconds is None else step_seconds[first_step:]
-            values.update(zip(outputs, call([values[x] for x in inputs], seconds), strict=True))
+            results = call([values[name] for name in inputs], seconds, sizes)
+            values.update(zip(outputs, results, strict=True))
             for name in spent:
                 del values[name]
         return [values[name] for name in self._outputs]

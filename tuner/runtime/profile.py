@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tuner.runtime.table import format_table
 
@@ -20,6 +20,7 @@ class Profile:
     """The layers in order of execution. Prints as a table."""
 
     layers: tuple[LayerTime, ...]
+    sizes: dict[str, int] = field(default_factory=dict, hash=False)  # of each axis with a range
 
     @property
     def latency_s(self) -> float:
@@ -32,4 +33,6 @@ class Profile:
             share = f"{layer.latency_s / total.latency_s:.1%}" if total.latency_s else "-"
             speed = f"{layer.flops / layer.latency_s / 1e9:.0f}" if layer.flops else "-"
             rows.append((layer.name, layer.task, f"{layer.latency_s * 1e3:.3f}", share, speed))
-        return format_table(header, rows, right_aligned=header[2:])
+        table = format_table(header, rows, right_aligned=header[2:])
+        sizes = ", ".join(f"{name} = {size}" for name, size in self.sizes.items())
+        return f"At {sizes}:\n{table}" if sizes else table

@@ -8,7 +8,7 @@ import tvm
 
 import database
 from database import Filter, Record, Store
-from space.analysis.workload import Workload
+from space.analysis.workload import Workload, sizes_in
 from space.cpu import Cpu, detect
 from space.intrinsics import builtin
 from space.knobs import Config, Refused
@@ -89,10 +89,6 @@ def program_of(store: Store, record: Record) -> Program:
         raise InputError(
             f"record {record.id} was never a best, and cannot be rebuilt: {error}"
         ) from None
-
-
-def sizes_in(workload_key: str) -> tuple[int, ...]:
-    return tuple(int(size) for size in workload_key.partition("@")[2].split(",") if size)
 
 
 def stored_workload(stored: database.Workload) -> Workload:

@@ -198,7 +198,10 @@ class Loop:
         if self.settings.strategy == "model" and is_under_way and self._left_s > _TREES_PAY_S:
             self._parts.ranker.use_trees()
         state.search = state.search or self._start_search(state)
-        return state.search.ask(self.share_done > _FINISHING, hurried)
+        is_finishing = self.share_done > _FINISHING
+        if mix := state.shared_range(is_finishing):
+            return Proposal(mix)
+        return state.search.ask(is_finishing, hurried)
 
     def _start_search(self, state: TaskState) -> RandomSearch:
         task, settings, parts = state.task, self.settings, self._parts
@@ -211,7 +214,7 @@ class Loop:
         history = self._records.history(state)
         costs = [Timed.of(record).cost if record.latency_s else None for record in history]
         configs = [Config.from_dict(record.config) for record in history]
-        search.resume(list(zip(configs, costs, strict=True)))
+        search.resume([pair for pair in zip(configs, costs, strict=True) if not pair[0].smaller])
         state.failures.update(f"{r.status}: {r.reason}" for r in history if r.status != Status.OK)
         if parts.times:
             log.info("%s: set up, x%d, %d stored trials", task.name, task.count, len(history))

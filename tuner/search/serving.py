@@ -20,7 +20,7 @@ import tvm
 from database import Record, Store
 from database.memory import MemoryStore
 from space.analysis import expressions as ex
-from space.analysis.workload import Workload
+from space.analysis.workload import Workload, sizes_in
 from space.cpu import Cpu
 from space.knobs import Config, Refused, like
 from space.program import Program
@@ -152,7 +152,7 @@ class Programs:
             )
         if not task.is_sized:  # it is checked at the sizes that it was tuned for
             stored.task = copy.copy(task)
-            sizes = lookup.sizes_in(record.workload)
+            sizes = sizes_in(record.workload)
             stored.task.workload = Workload(task.func, task.constant_positions, sizes)
         return stored
 

@@ -10,11 +10,15 @@ from space.cpu import Cpu
 from space.knobs import Config, Refused
 from space.space import Space
 from tasks.task import Task
+from tuner.measure import call_sizes
 from tuner.measure.job import Job, Outcome, Speeds, TaskSpec
 from tuner.search.finals import Timed
 from tuner.search.result import TaskResult
 from tuner.search.scheduler import Progress
+from tuner.search.sharing import Sharing
 from tuner.search.strategies import RandomSearch
+
+_TRIALS_BETWEEN_MIXES = 12
 
 
 class TaskState:
@@ -25,6 +29,7 @@ class TaskState:
         self.search: RandomSearch | None = None  # made for its first trial
         self.fresh: list[Timed] = []  # this run's good records
         self.failures: Counter[str] = Counter()
+        self._mixed_at = 0
 
     @functools.cached_property
     def spec(self) -> TaskSpec:
@@ -33,6 +38,19 @@ class TaskState:
     @functools.cached_property
     def space(self) -> Space:
         return Space(self.task.workload, self._cpu, self._exact, self.task.extensions)
+
+    @functools.cached_property
+    def _sharing(self) -> Sharing:
+        return Sharing(call_sizes.timed(self.task.workload))
+
+    def shared_range(self, is_finishing: bool) -> Config | None:
+        """Now and then, a mix of the Configs so far. It costs as much to build as they all do."""
+        pause = _TRIALS_BETWEEN_MIXES // (3 if is_finishing else 1)
+        if not self.task.workload.sizes or len(self.fresh) < self._mixed_at + pause:
+            return None
+        if config := self._sharing.propose(min(timed.cost for timed in self.fresh)):
+            self._mixed_at = len(self.fresh)
+        return config
 
     def can_replay(self, config: Config) -> bool:
         try:
@@ -48,23 +66,30 @@ class TaskState:
             spec=self.spec,
             configs=(config,),
             turns=turns,
+            checks_whole_range=not turns,  # a final does that, where there is one
             best_s=self.progress.latency_s or math.inf,
             keep_below_s=min(rivals, default=math.inf),
         )
 
     def add_trial(self, record_id: int, config: Config, outcome: Outcome) -> None:
-        assert self.search is not None
         # The first trial also pays for the task's reference, which no later one does.
         spent_s = sum(s for phase, s in outcome.phases_s.items() if phase != "check" or self.fresh)
         if not outcome.timings:
             self.failures[f"{outcome.status}: {outcome.reason}"] += 1
             self.progress.add_trial(None, spent_s)
-            self.search.tell(config, None)
+            self._tell(config, None)
             return
         reference_s = outcome.speeds.reference_s if outcome.speeds else 1
         self.fresh.append(Timed(record_id, config, outcome.timings[0].latency_s, reference_s))
         self.progress.add_trial(self.fresh[-1].latency_s, spent_s)
-        self.search.tell(config, self.fresh[-1].cost)
+        self._tell(config, self.fresh[-1].cost)
+        if self.task.workload.sizes:
+            self._sharing.add(config, outcome.timings[0], reference_s)
+
+    def _tell(self, config: Config, cost: float | None) -> None:
+        assert self.search is not None
+        if not config.smaller:  # a mix is no point of the search's space
+            self.search.tell(config, cost)
 
     def update_bound(self, speeds: Speeds) -> None:
         """Not from one trial's `speeds`: a slow probe would settle the task for good."""

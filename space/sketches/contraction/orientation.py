@@ -12,6 +12,7 @@ from tvm.ir import Call
 from space.analysis import expressions as ex
 from space.analysis.contraction import Contraction, Operand
 from space.analysis.expressions import Axis, Buffer, Expr
+from space.analysis.sizes import from_expr
 from space.intrinsics.intrinsic import Intrinsic
 from space.intrinsics.matcher import fits
 
@@ -68,7 +69,7 @@ class Orientation:
         # Blocks cut the band axis. A tile runs along the line axis, and may wrap to the next line.
         self.outer_rows = rows[:-2]
         self.band, self.line = [*rows[-2:], Axis.named("row", 1), Axis.named("row", 1)][:2]
-        self.along = self.line if self.line.extent > 1 else self.band
+        self.along = self.line if self.line.size != 1 else self.band
         # The axes that decide whether an element of `left` is padding.
         self.padded_by = ex.variables(left.padding.inside) if left.padding else set()
         self.store_step = ex.address(found.target).step(column)
@@ -77,6 +78,11 @@ class Orientation:
         self.sum_bytes = ex.bytes_of(found.dtype)
         self.output_bytes = ex.bytes_of(ex.dtype_of(found.target))
         self.dots = {dot.intrinsic.name: dot for dot in map(self._dot, intrinsics) if dot}
+
+    @property
+    def is_possible(self) -> bool:
+        """Past the last of a run-time number of columns, only panels have something to read."""
+        return self.column.is_fixed or not (self.depthwise or self.found.blocks)
 
     @functools.cached_property
     def stored_values(self) -> list[Expr]:
@@ -103,10 +109,14 @@ class Orientation:
 
     def _side(self, operand: Operand, constants: Set[Buffer]) -> Side:
         sources = {access.source for access in ex.loads(operand.value)}
+        # A packed copy has the reduction's axes, and is made before any size is known.
+        axes = [*self.found.reduce_axes, *filter(operand.uses, self.found.axes)]
+        is_fixed = all(axis.is_fixed for axis in axes)
+        is_fixed &= all(from_expr(var) is None for var in operand.variables)
         return Side(
             operand,
             operand.dims(self.found.axes + self.found.reduce_axes),
-            sources <= constants,
+            is_fixed and sources <= constants,
             operand.address.step(self.column),
             max((ex.bytes_of(ex.buffer_dtype(source)) for source in sources), default=1),
             ex.operations(operand.value),
@@ -146,10 +156,11 @@ def orientations(
     if len(usable) == 1 or (
         wide and (natural.right.constant or (contiguous and not natural.batch))
     ):
-        return [natural]
+        return [natural] * natural.is_possible
     # Prefer an axis of the other operand: weights in the lanes can be packed once.
     column = max(
         usable[:-1],
         key=lambda a: (min(a.extent, lanes), not natural.right.operand.uses(a), a.extent),
     )
-    return [natural, Orientation(found, column, constants, intrinsics)]
+    other = Orientation(found, column, constants, intrinsics)
+    return [view for view in (natural, other) if view.is_possible]

@@ -8,6 +8,7 @@ from collections.abc import Sequence, Set
 from space.analysis import expressions as ex
 from space.analysis.contraction import Contraction
 from space.analysis.expressions import Axis, Buffer
+from space.analysis.sizes import ceil_div, range_of, typical
 from space.cpu import Cpu
 from space.intrinsics.intrinsic import Intrinsic
 from space.knobs import Choose
@@ -15,7 +16,7 @@ from space.sketches.contraction import costs
 from space.sketches.contraction.orientation import orientations
 from space.sketches.contraction.tiling import Tiling
 from space.sketches.contraction.writer import Writer
-from space.sketches.sketch import Plan, ceil_div, choose_threads
+from space.sketches.sketch import Plan, choose_threads
 
 # Two FMA units with a latency of four cycles need eight independent sums to stay busy.
 _BUSY_SUMS = 8
@@ -35,7 +36,7 @@ class ContractionSketch:
     ) -> None:
         self._cpu = cpu
         self._lanes = cpu.vector_bytes // ex.bytes_of(found.dtype)
-        self._fmas = ex.points(found.axes + found.reduce_axes) / self._lanes
+        self._products = ex.volume(found.axes + found.reduce_axes)
         self.views = orientations(found, self._lanes, constants, intrinsics)
 
     @property
@@ -49,8 +50,9 @@ class ContractionSketch:
         views = dict(zip(("natural", "transposed"), self.views, strict=False))
         view = views[choose("lanes", views)]
         dot = view.dots.get(choose("instruction", [*view.dots, "multiply_add"]))
-        lanes = dot.lanes if dot else min(self._lanes, view.column.extent)
-        tiling = Tiling(view, dot, choose_threads(choose, self._cpu, self._fmas), lanes, 1)
+        lanes = dot.lanes if dot else min(self._lanes, _longest(view.column))
+        threads = choose_threads(choose, self._cpu, self._products, 1 / self._lanes)
+        tiling = Tiling(view, dot, threads, lanes, 1)
         self._choose_blocks_and_tile(choose, tiling)
         self._choose_order(choose, tiling)
         self._choose_staging(choose, tiling)
@@ -60,25 +62,32 @@ class ContractionSketch:
 
     def _choose_blocks_and_tile(self, choose: Choose, tiling: Tiling) -> None:
         view, threads = tiling.view, tiling.threads
-        all_rows, across = (
-            view.band.extent * view.line.extent,
-            ceil_div(view.column.extent, tiling.lanes),
-        )
+        all_rows = view.band.extent * view.line.extent
+        across = ceil_div(_longest(view.column), tiling.lanes)
         # A tile one vector wide loads as often as it multiplies; one row high, likewise.
         widths = [n for n in (2, 3, 4, 6, 8, 1) if n <= across and (n > 1 or across in (1, 3, 5))]
         widths = [n for n in widths if n <= 4 or all_rows < 4 or self._tallest(tiling, n) >= 4]
         tiling.vectors = choose("vectors", widths)
         tallest = self._tallest(tiling, tiling.vectors)
         fewest = ceil_div(tallest, view.line.extent)
-        tiling.row_blocks = choose("row_blocks", _block_counts(view.band.extent, fewest, threads))
+        if view.band.is_fixed:
+            counts = _block_counts(view.band.extent, fewest, threads)
+            tiling.row_blocks = choose("row_blocks", counts)
+        else:
+            tiling.most_band = choose("band", _bands(_longest(view.band), fewest))
         tiling.column_blocks = choose(
             "column_blocks", _block_counts(tiling.column_tiles, 1, threads)
         )
-        if tiling.band > 1 and view.line.extent > 1:
+        if not view.band.is_fixed:
+            tiling.row_blocks = max(1, typical(tiling.row_blocks_in_call))
+        if tiling.has_several_lines:
             likely = not view.depthwise  # which gains more from skipping its padding
-            tiling.wraps = view.line.extent < 4 or choose("wrap_lines", (likely, not likely))
-        tallest = min(tallest, tiling.run)
+            tiling.wraps = _longest(view.line) < 4 or choose("wrap_lines", (likely, not likely))
+        tallest = min(tallest, tiling.longest_run)
         shortest = min(tallest, max(ceil_div(_BUSY_SUMS, tiling.vectors), tallest // 2))
+        if not tiling.has_fixed_runs:
+            tiling.rows = choose("rows", range(tallest, shortest - 1, -1))
+            return
         # Of all heights that give the same number of tiles, the lowest repeats the fewest rows.
         heights = [
             ceil_div(tiling.run, ceil_div(tiling.run, n)) for n in range(tallest, shortest - 1, -1)
@@ -94,13 +103,14 @@ class ContractionSketch:
         return rows
 
     def _choose_order(self, choose: Choose, tiling: Tiling) -> None:
-        if tiling.row_blocks * ex.points(tiling.view.outer_rows) > 1 and tiling.column_blocks > 1:
+        row_blocks = tiling.row_blocks_in_call * ex.volume(tiling.view.outer_rows)
+        if row_blocks != 1 and tiling.column_blocks > 1:
             tiling.outer = choose("outer", ("columns", "rows"))
-        if tiling.runs * tiling.row_tiles > 1 and tiling.tiles_per_block > 1:
+        if tiling.has_several_tiles and tiling.column_axes[1].size != 1:
             tiling.inner = choose("inner", ("rows", "columns"))
         steps = tiling.steps
         if block_axes := tiling.view.found.block_axes:  # as much of one block as may be unrolled
-            extents = tuple(axis.extent for axis in steps[len(block_axes) :])
+            extents = tuple(map(_unrollable, steps[len(block_axes) :]))
             tiling.unroll = choose("unroll", _unrollings(extents, _MOST_UNROLLED_FMAS)[-1:])
             return
         panel_bytes = ex.points(steps) * tiling.width * 4
@@ -112,9 +122,9 @@ class ContractionSketch:
             tiling.depth_blocks = choose("depth_blocks", dict.fromkeys([1, *even]))
         if tiling.depth_blocks > 1:
             size, rest = divmod(steps[0].extent, tiling.depth_blocks)
-            steps[0] = Axis(steps[0].var, 1 if rest else size)
-        most = _MOST_UNROLLED_FMAS // (tiling.rows * tiling.vectors * (1 + tiling.two_heights))
-        extents = tuple(1 if axis.stop is not None else axis.extent for axis in steps)
+            steps[0] = Axis(steps[0].var, size if steps[0].is_fixed and not rest else 1)
+        most = _MOST_UNROLLED_FMAS // (tiling.rows * tiling.vectors * min(2, len(tiling.heights)))
+        extents = tuple(map(_unrollable, steps))
         counts = _unrollings(extents, max(1, most))
         # Neighbouring taps, and the parts of one stored word, share a load only if unrolled.
         if tiling.view.depthwise or (tiling.keeps_weights_narrow and extents[-1] <= 8):
@@ -127,24 +137,35 @@ class ContractionSketch:
         copies = ["shared"] if left.constant else ["block", "shared"]
         readable = left.operand.is_stored and left.column_step in (0, 1)
         if dot is not None:
-            readable &= (
-                left.operand.address.step(dot.axis) == 1 and dot.axis.extent % dot.depth == 0
-            )
+            readable &= left.operand.address.step(dot.axis) == 1 and dot.axis.size % dot.depth == 0
             readable &= _is_held_as(left.operand.value, dot.left)
         in_place = ["direct"] * readable + ["skipping"] * _can_skip_padding(tiling)
         tiling.left = choose("left", in_place + copies)
 
         copies = ["panels"] if right.constant else ["block", "panels"]
-        if dot is None and not right.constant and right.column_step == 1:
+        if dot is None and not right.constant and right.column_step == 1 and view.column.is_fixed:
             whole = "direct" if right.operand.is_stored else "shared"
             copies = [whole, "block"] if right.operand.windows else [whole, *copies]
         if tiling.keeps_weights_narrow:
-            copies = ["in_registers", *["by_block"] * (tiling.runs * tiling.row_tiles > 1)]
+            copies = ["in_registers", *["by_block"] * tiling.has_several_tiles]
         tiling.right = choose("right", copies)
         if tiling.right == "panels" and tiling.inner == "rows":
             panels = tiling.column_tiles * ex.points(view.batch)
             if panels > tiling.threads and right.elements * right.source_bytes > self._cpu.l1_bytes:
                 tiling.prefetch = choose("prefetch", (False, True))
+
+
+def _longest(axis: Axis) -> int:
+    return range_of(axis.size).high
+
+
+def _unrollable(axis: Axis) -> int:
+    return axis.extent if axis.is_fixed and axis.stop is None else 1
+
+
+def _bands(longest: int, smallest: int) -> list[int]:
+    """Sizes of a block, in tiles of `smallest`. Those that suit most caches come first."""
+    return list(dict.fromkeys(min(longest, smallest * tiles) for tiles in (16, 8, 32, 4, 2, 64, 1)))
 
 
 def _can_skip_padding(tiling: Tiling) -> bool:
@@ -156,7 +177,7 @@ def _can_skip_padding(tiling: Tiling) -> bool:
         return False
     if innermost.var in view.padded_by:
         # As in a depthwise convolution. Unrolled, only a tile's first and last rows have a branch.
-        return tiling.unroll >= innermost.extent
+        return innermost.is_fixed and tiling.unroll >= innermost.extent
     return view.along.var not in view.padded_by
 
 

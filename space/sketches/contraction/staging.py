@@ -11,6 +11,7 @@ from tvm_ffi import StructuralKey
 
 from space.analysis import expressions as ex
 from space.analysis.expressions import Axis, Buffer, Expr, Var
+from space.analysis.sizes import Extent
 from space.analysis.stages import Compute
 from space.code import SERIAL, UNROLLED, VECTOR, Code, threaded
 from space.cpu import Cpu
@@ -21,7 +22,7 @@ from space.sketches.contraction.tiling import Tiling
 from space.sketches.generic import write_stage
 
 Point = dict[Var, Expr]
-Ranges = Mapping[Var, tuple[Expr, int]]  # the first value and the count of some axes
+Ranges = Mapping[Var, tuple[Expr, Extent]]  # the first value and the count of some axes
 
 _PAGE_BYTES, _LINE_BYTES = 4096, 64
 
@@ -32,15 +33,13 @@ def stage_box(
     """Copy an operand, or the part of it within `ranges`, and return how to read the copy."""
     operand, dot, view = side.operand, tiling.dot, tiling.view
     indices = {window.axis.var: window.index for window in operand.windows}
-    extents = {axis.var: axis.extent for axis in view.found.axes + view.found.reduce_axes}
+    extents = {axis.var: axis.size for axis in view.found.axes + view.found.reduce_axes}
     # What the tile reads with one load goes last.
     last = dot.axis.var if dot else view.column.var
     dims = sorted(side.dims, key=lambda dim: last in ex.variables(indices.get(dim.var, dim.var)))
     if dot and dot.axis not in dims:
         dims.append(dot.axis)
-    spans = [
-        _span(indices.get(dim.var, dim.var), dim.extent, extents, ranges or {}) for dim in dims
-    ]
+    spans = [_span(indices.get(dim.var, dim.var), dim.size, extents, ranges or {}) for dim in dims]
     counts = [count for _, count in spans]
     value = operand.value
     if dot is not None:
@@ -53,9 +52,9 @@ def stage_box(
     once = side.constant and ranges is None
     box = (code.packed_buffer if once else code.allocate)("box", shape, dtype)
     axes = [Axis.named(dim.var.name, count) for dim, count in zip(dims, counts, strict=True)]
-    own = [axis.var if axis.extent > 1 else 0 for axis in axes]
+    own = [axis.var if axis.size != 1 else 0 for axis in axes]
     source = {dim.var: start + at for dim, (start, _), at in zip(dims, spans, own, strict=True)}
-    moving = tuple(axis for axis in axes if axis.extent > 1)
+    moving = tuple(axis for axis in axes if axis.size != 1)
     copy = Compute(0, "box", moving, ex.load(box, own), ex.substitute(value, source))
     write_stage(code.packing if once else code, copy, cpu, ranges is None and tiling.threads > 1)
     places = [indices.get(d.var, d.var) - start for d, (start, _) in zip(dims, spans, strict=True)]
@@ -63,12 +62,14 @@ def stage_box(
     return lambda point: ex.substitute(read, point)
 
 
-def _span(index: Expr, extent: int, extents: Mapping[Var, int], ranges: Ranges) -> tuple[Expr, int]:
+def _span(
+    index: Expr, extent: Extent, extents: Mapping[Var, Extent], ranges: Ranges
+) -> tuple[Expr, Extent]:
     """The first value and the count of `index` while its axes stay within `ranges`."""
     form = ex.linear(index)
     if not (form.tangled | set(form.steps)) & set(ranges):
         return 0, extent
-    if any(ranges.get(var, (0, 2))[1] > 1 for var in form.tangled):
+    if any(ranges.get(var, (0, 2))[1] != 1 for var in form.tangled):
         return 0, extent
     lowest, count = {var: ranges[var][0] for var in form.tangled}, 1
     for var, step in form.steps.items():
@@ -85,9 +86,9 @@ def _for_dot(tiling: Tiling, value: Expr, operand: Buffer) -> Expr:
     assert tiling.dot is not None
     axis = tiling.dot.axis
     value = as_bits(narrowed(value, ex.buffer_dtype(operand)))
-    if axis.extent % tiling.depth == 0:
+    if axis.size % tiling.depth == 0:
         return value
-    return tirx.if_then_else(axis.var < axis.extent, value, tirx.const(0, ex.dtype_of(value)))
+    return tirx.if_then_else(axis.var < axis.size, value, tirx.const(0, ex.dtype_of(value)))
 
 
 @dataclass
@@ -200,10 +201,11 @@ def _pack(
 ) -> Panels:
     view, dot = tiling.view, tiling.dot
     fixed, first_tile = block or ({}, 0)
-    tile = Axis.named("tile", tiling.tiles_per_block if block else tiling.column_tiles)
+    all_tiles, block_tiles = tiling.column_axes
+    tile = block_tiles if block else all_tiles
     lane_step, depth_step = dot.intrinsic.steps(dot.right) if dot else (1, 0)
     once = view.right.constant and block is None
-    shape = [axis.extent for axis in (*batch, tile, *steps)] + [tiling.width * tiling.depth]
+    shape = [axis.size for axis in (*batch, tile, *steps)] + [tiling.width * tiling.depth]
     buffer = (code.packed_buffer if once else code.allocate)("panels", shape, ex.dtype_of(value))
     panels, code = Panels(buffer, batch, steps, first_tile), code.packing if once else code
 
@@ -211,19 +213,29 @@ def _pack(
     if block is not None:  # walk the source in its own order
         shared, serial = [], [*serial, tile] if view.right.column_step == 1 else [tile, *serial]
     parallel = threaded(block is None and tiling.threads > 1)
-    with (
-        code.grid(shared, parallel) as outer,
-        code.grid(serial) as inner,
-        code.loop("vector", tiling.vectors) as vector,
-        code.loop("depth", tiling.depth, UNROLLED) as deep,
-        code.loop("lane", tiling.lanes, VECTOR) as lane,
-    ):
+
+    def copy(point: Point, own_tile: Expr, last_column: Expr = None) -> None:
+        with (
+            code.loop("vector", tiling.vectors) as vector,
+            code.loop("depth", tiling.depth, UNROLLED) as deep,
+            code.loop("lane", tiling.lanes, VECTOR) as lane,
+        ):
+            is_padded = tiling.live_lanes < tiling.lanes
+            live = ex.least(lane, tiling.live_lanes - 1) if is_padded else lane
+            column = tiling.column_start(own_tile, vector) + live
+            column = column if last_column is None else ex.least(column, last_column)
+            source = point | {view.column.var: column}
+            if dot is not None and dot.axis.var in point:
+                source[dot.axis.var] = point[dot.axis.var] * dot.depth + deep
+            place = vector * tiling.lanes * tiling.depth + lane * lane_step + deep * depth_step
+            code.store(panels.at(point, own_tile, place), ex.substitute(value, source))
+
+    with code.grid(shared, parallel) as outer, code.grid(serial) as inner:
         point = fixed | outer | inner
         own_tile = first_tile + point[tile.var]
-        live = lane if tiling.live_lanes == tiling.lanes else ex.least(lane, tiling.live_lanes - 1)
-        source = point | {view.column.var: tiling.column_start(own_tile, vector) + live}
-        if dot is not None and dot.axis.var in point:
-            source[dot.axis.var] = point[dot.axis.var] * dot.depth + deep
-        place = vector * tiling.lanes * tiling.depth + lane * lane_step + deep * depth_step
-        code.store(panels.at(point, own_tile, place), ex.substitute(value, source))
+        with code.when(is_whole := tiling.has_all_columns(own_tile)):
+            copy(point, own_tile)
+        if is_whole is not True:
+            with code.when(tirx.Not(is_whole)):
+                copy(point, own_tile, view.column.size - 1)
     return panels

@@ -3,6 +3,10 @@
 No tile has to divide its axis. A block or tile that would overhang is shifted back inside and
 computes a few elements twice, or the row tiles come in two heights. Neither needs a mask or a
 branch in the reduction.
+
+Where a size is known only at run time, it may be less than one tile. Then the last rows get the
+lowest of a few heights that holds them, and the last columns are computed but not stored.
+The counts here are those of a typical call, unless they say otherwise.
 """
 
 from __future__ import annotations
@@ -11,8 +15,8 @@ from dataclasses import dataclass
 
 from space.analysis import expressions as ex
 from space.analysis.expressions import Axis, Expr
+from space.analysis.sizes import Extent, ceil_div, range_of
 from space.sketches.contraction.orientation import Dot, Orientation
-from space.sketches.sketch import ceil_div
 
 _SMALL_BYTES = 64 << 10
 
@@ -26,6 +30,7 @@ class Tiling:
     vectors: int
     column_blocks: int = 1
     row_blocks: int = 1
+    most_band: int = 0  # of one block, where the number of blocks follows the call
     wraps: bool = True  # a tile may continue on the next line
     rows: int = 1
     two_heights: bool = False
@@ -47,7 +52,8 @@ class Tiling:
     @property
     def live_lanes(self) -> int:
         """An intrinsic has a fixed width, which may be more than there are columns."""
-        return min(self.lanes, self.view.column.extent)
+        column = self.view.column
+        return min(self.lanes, column.extent) if column.is_fixed else self.lanes
 
     @property
     def column_tiles(self) -> int:
@@ -56,6 +62,22 @@ class Tiling:
     @property
     def tiles_per_block(self) -> int:
         return ceil_div(self.column_tiles, self.column_blocks)
+
+    @property
+    def column_axes(self) -> tuple[Axis, Axis]:
+        """All column tiles, and those of one block."""
+        tiles = ceil_div(self.view.column.size, self.width)
+        return Axis.named("tile", tiles), Axis.named("tile", ceil_div(tiles, self.column_blocks))
+
+    @property
+    def row_blocks_in_call(self) -> Extent:
+        """Where they follow the call, they are made up to a number that balances the threads."""
+        view = self.view
+        if view.band.is_fixed:
+            return self.row_blocks
+        others = ex.volume([*view.batch, *view.outer_rows]) * self.column_blocks
+        group = next(n for n in range(1, self.threads + 1) if others * n % self.threads == 0)
+        return ceil_div(view.band.size, self.most_band * group) * group
 
     @property
     def band(self) -> int:
@@ -71,8 +93,39 @@ class Tiling:
         return self.band * self.view.line.extent // self.runs
 
     @property
+    def longest_band(self) -> int:
+        return self.most_band or self.band
+
+    @property
+    def longest_run(self) -> int:
+        return (self.longest_band if self.wraps else 1) * range_of(self.view.line.size).high
+
+    @property
+    def has_fixed_runs(self) -> bool:
+        return self.view.line.is_fixed and (self.view.band.is_fixed or not self.wraps)
+
+    @property
+    def has_several_lines(self) -> bool:
+        return self.longest_band > 1 and self.view.line.size != 1
+
+    @property
     def crosses_lines(self) -> bool:
-        return self.wraps and self.band > 1 and self.view.line.extent > 1
+        return self.wraps and self.has_several_lines
+
+    @property
+    def heights(self) -> list[int]:
+        """Of the register tiles that are written out, tallest first."""
+        if self.has_fixed_runs:
+            return [self.rows, *[self.rows - 1] * self.two_heights]
+        heights = [self.rows, *[self.rows - 1] * (self.rows > 1)]
+        while heights[-1] > 1:
+            heights.append(ceil_div(heights[-1], 2))
+        return heights
+
+    @property
+    def has_several_tiles(self) -> bool:
+        """Whether a block may have more than one tile of rows."""
+        return self.longest_run > self.rows or (not self.wraps and self.longest_band > 1)
 
     @property
     def row_tiles(self) -> int:
@@ -100,7 +153,7 @@ class Tiling:
             return True
         # All elements of one instruction's operand must come from their values in the same way.
         as_values = ex.variables_outside_loads(view.right.operand.formula)
-        return dot.axis.extent % dot.depth == 0 and not as_values & {dot.axis.var, view.column.var}
+        return dot.axis.size % dot.depth == 0 and not as_values & {dot.axis.var, view.column.var}
 
     @property
     def steps(self) -> list[Axis]:
@@ -109,7 +162,7 @@ class Tiling:
         if self.dot is None:
             return axes
         axes.remove(self.dot.axis)
-        return [*axes, Axis(self.dot.axis.var, ceil_div(self.dot.axis.extent, self.depth))]
+        return [*axes, Axis(self.dot.axis.var, ceil_div(self.dot.axis.size, self.depth))]
 
     def band_start(self, block: Expr) -> Expr:
         return _inside(block, self.band, self.view.band.extent)
@@ -120,9 +173,15 @@ class Tiling:
 
     def column_start(self, tile: Expr, vector: Expr) -> Expr:
         extent = self.view.column.extent
+        if not self.view.column.is_fixed:
+            return tile * self.width + vector * self.lanes
         if extent < self.width:
             return _inside(vector, self.live_lanes, extent)
         return _inside(tile, self.width, extent) + vector * self.lanes
+
+    def has_all_columns(self, tile: Expr) -> Expr:
+        column = self.view.column
+        return column.is_fixed or ex.index((tile + 1) * self.width) <= column.size
 
     def block_columns(self, block: Expr) -> tuple[Expr, int]:
         """The first column of a block, and how many it has."""

@@ -11,9 +11,11 @@ from tvm import tirx
 from space.analysis import expressions as ex
 from space.analysis.contraction import Blocks
 from space.analysis.expressions import Axis, Buffer, Expr
+from space.analysis.sizes import ceil_div
 from space.code import UNROLLED, VECTOR, Code, threaded
 from space.cpu import Cpu
 from space.sketches.contraction.costs import rolls_epilogue
+from space.sketches.contraction.row_tiles import Band, Bands
 from space.sketches.contraction.staging import (
     NarrowPanels,
     Panels,
@@ -23,7 +25,7 @@ from space.sketches.contraction.staging import (
     stage_panels,
 )
 from space.sketches.contraction.tiling import Tiling
-from space.sketches.sketch import ceil_div
+from space.sketches.generic import sweep
 
 _LINE_BYTES = 64
 
@@ -32,10 +34,10 @@ _LINE_BYTES = 64
 class _Tile:
     """Where one register tile lies."""
 
-    column_tile: Expr
     number: Expr  # among the row tiles of its block
     rows: int
     row: Callable[[Expr], Point]  # all spatial axes but the column, at the tile's n-th row
+    column_tile: Expr
     depth_block: Expr
     saved: Callable[[Expr, Expr], Expr]  # its sums between two depth blocks
 
@@ -69,7 +71,8 @@ class Writer:
             self._narrow = NarrowPanels(code, tiling)
         if self.found.blocks is not None:
             self._block_term = stage_block_term(code, tiling)
-        row_block = Axis.named("row_block", tiling.row_blocks)
+        bands = Bands(code, tiling)
+        row_block = bands.axis
         column_block = Axis.named("column_block", tiling.column_blocks)
         rows = [*view.outer_rows, row_block]
         blocks = [column_block, *rows] if tiling.outer == "columns" else [*rows, column_block]
@@ -78,53 +81,39 @@ class Writer:
         with (
             code.repeating_stores(),
             code.grid([*view.batch, *blocks], threaded(tiling.threads > 1)) as point,
+            bands.band(point.pop(row_block.var)) as band,
         ):
-            band_start = tiling.band_start(point.pop(row_block.var))
-            self._block(point, band_start, point.pop(column_block.var))
+            self._block(point, band, point.pop(column_block.var))
 
-    def _block(self, fixed: Point, band_start: Expr, column_block: Expr) -> None:
+    def _block(self, fixed: Point, band: Band, column_block: Expr) -> None:
         code, tiling, view = self.code, self.tiling, self.view
-        first_tile = column_block * tiling.tiles_per_block
+        all_columns, column = tiling.column_axes
+        first_tile = column_block * column.size
         if tiling.left == "block":
             ranges = {var: (value, 1) for var, value in fixed.items()}
-            ranges[view.band.var] = band_start, tiling.band
-            ranges[view.column.var] = tiling.block_columns(column_block)
+            ranges[view.band.var] = band.start, band.size
+            if view.depthwise:
+                ranges[view.column.var] = tiling.block_columns(column_block)
             self._left = stage_box(code, tiling, view.left, self.cpu, ranges)
         if tiling.right == "block":
             self._panels = stage_panels(code, tiling, (fixed, first_tile))
         if tiling.right == "by_block" and self._narrow:
             self._panels = self._narrow.widen_block(code, fixed, first_tile)
-        column = Axis.named("column_tile", tiling.tiles_per_block)
-        run, row_tile = Axis.named("run", tiling.runs), Axis.named("row_tile", tiling.row_tiles)
-        order = [column, run, row_tile] if tiling.inner == "rows" else [run, row_tile, column]
+        order = [column, *band.axes] if tiling.inner == "rows" else [*band.axes, column]
         if tiling.depth_blocks > 1:
-            shape = [*(axis.extent for axis in order), tiling.rows, tiling.width]
+            shape = [*(axis.size for axis in order), tiling.rows, tiling.width]
             between = code.allocate("partial_sums", shape, self.found.dtype)
 
         with code.loop("depth_block", tiling.depth_blocks) as depth_block, code.grid(order) as at:
-            column_tile, number = first_tile + at[column.var], at[row_tile.var]
 
-            def write_tile(rows: int, start: Expr) -> None:
-                def row(n: Expr) -> Point:
-                    flat, length = start + n, view.line.extent
-                    down, along = (
-                        (flat // length, flat % length) if tiling.wraps else (at[run.var], flat)
-                    )
-                    return fixed | {view.band.var: band_start + down, view.line.var: along}
+            def saved(n: Expr, place: Expr) -> Expr:
+                return ex.load(between, [*(at[axis.var] for axis in order), n, place])
 
-                def saved(n: Expr, place: Expr) -> Expr:
-                    return ex.load(between, [*(at[axis.var] for axis in order), n, place])
-
-                in_block = at[run.var] * tiling.row_tiles + number
-                self._tile(_Tile(column_tile, in_block, rows, row, depth_block, saved))
-
-            is_even = tiling.column_tiles % tiling.column_blocks == 0
-            with code.when(is_even or column_tile < tiling.column_tiles):
-                with code.when(not tiling.two_heights or number < tiling.tall_tiles):
-                    write_tile(tiling.rows, tiling.row_start(number))
-                if tiling.two_heights:
-                    with code.when(number >= tiling.tall_tiles):
-                        write_tile(tiling.rows - 1, tiling.tall_tiles + number * (tiling.rows - 1))
+            column_tile = ex.index(first_tile + at[column.var])
+            is_even = all_columns.size % tiling.column_blocks == 0
+            with code.when(is_even or column_tile < all_columns.size):
+                for rows in band.tiles(at, fixed):
+                    self._tile(_Tile(*rows, column_tile, depth_block, saved))
 
     def _tile(self, tile: _Tile) -> None:
         code, tiling, dtype = self.code, self.tiling, self.found.dtype
@@ -203,12 +192,12 @@ class Writer:
 
         with contextlib.ExitStack() as stack:
             for number, (axis, inner) in enumerate(zip(steps, unrolled, strict=True)):
-                start, count = 0, axis.extent if axis.stop is None else axis.stop
+                start, count = 0, axis.size if axis.stop is None else axis.stop
                 if number == 0 and tiling.depth_blocks > 1:
-                    count = ceil_div(axis.extent, tiling.depth_blocks)
+                    count = ceil_div(axis.size, tiling.depth_blocks)
                     start = tile.depth_block * count
-                    if axis.extent % count:
-                        count = ex.least(count, axis.extent - start)
+                    if axis.size % count:
+                        count = ex.least(count, axis.size - start)
                 if axis.stop is not None:
                     count = ex.substitute(count, tile.row(0))
                 outer = stack.enter_context(code.loop(axis.var.name, count // inner))
@@ -233,7 +222,10 @@ class Writer:
         share = ceil_div(step_elements, tiling.runs * tiling.row_tiles)
         strides = ex.row_major([axis.extent for axis in steps])
         done = sum(step[axis.var] * stride for axis, stride in zip(steps, strides, strict=True))
-        ahead = ex.points(steps) * (step_elements + tile.number * share) + done * share
+        number = tile.number
+        if not (tiling.has_fixed_runs and self.view.band.is_fixed):
+            number = ex.least(number, tiling.runs * tiling.row_tiles - 1)
+        ahead = ex.points(steps) * (step_elements + number * share) + done * share
         line = _LINE_BYTES // ex.bytes_of(ex.buffer_dtype(self._panels.buffer))
         origin = tile.row(0) | {axis.var: 0 for axis in steps}
         for offset in range(0, share * tiling.unroll, line):
@@ -281,14 +273,37 @@ class Writer:
     def _epilogue(self, tile: _Tile, sums: Buffer) -> None:
         code, tiling = self.code, self.tiling
         self._result = code.with_scalars_read(self.found.epilogue)
+        is_whole = tiling.has_all_columns(tile.column_tile)
+        with code.when(is_whole):
+            self._store_tile(tile, sums)
+        if is_whole is not True:
+            with code.when(tirx.Not(is_whole)):
+                self._store_last_columns(tile, self._spilled(tile, sums))
+
+    def _spilled(self, tile: _Tile, sums: Buffer) -> Buffer:
+        """A loop cannot index registers, so it gets a copy of them."""
+        shape = [tile.rows, self.tiling.width]
+        spilled = self.code.allocate("finished", shape, self.found.dtype, "local")
+        with self._each_sum(tile) as (row, _, _, place):
+            self.code.store(ex.load(spilled, [row, place]), ex.load(sums, [row, place]))
+        return spilled
+
+    def _store_last_columns(self, tile: _Tile, spilled: Buffer) -> None:
+        code, tiling = self.code, self.tiling
+        with code.loop("row", tile.rows) as row:
+            for ((start, lanes),) in sweep(
+                code, 0, self.view.column.size % tiling.width, tiling.lanes, 1
+            ):
+                with code.loop("lane", lanes, VECTOR) as lane:
+                    self._store(tile, spilled, row, 0, start + lane)
+
+    def _store_tile(self, tile: _Tile, sums: Buffer) -> None:
+        code, tiling = self.code, self.tiling
         if not rolls_epilogue(tiling):
             with self._each_sum(tile, tiling.live_lanes) as (row, vector, lane, _):
                 self._store(tile, sums, row, vector, lane)
             return
-        # A loop cannot index registers, so it gets a copy of them.
-        spilled = code.allocate("finished", [tile.rows, tiling.width], self.found.dtype, "local")
-        with self._each_sum(tile) as (row, _, _, place):
-            code.store(ex.load(spilled, [row, place]), ex.load(sums, [row, place]))
+        spilled = self._spilled(tile, sums)
         if self.view.store_step == 1:
             with self._each_sum(tile, tiling.live_lanes, tirx.ForKind.SERIAL) as (
                 row,

@@ -11,6 +11,7 @@ from tvm.relax import op
 from tasks.graph import expressions as ex
 from tasks.graph.converters.node import Node
 from tasks.graph.converters.table import MICROSOFT, Family
+from tasks.graph.size_operators import positions_along
 
 family = Family("Activations")
 family.expands("Shrink", "Softsign", "Swish", "SwiGLU", "ThresholdedRelu")
@@ -116,7 +117,7 @@ def _softmax(node: Node) -> relax.Expr:
         x, axis = node.emit(ex.reshape(x, (math.prod(shape[:axis]), math.prod(shape[axis:])))), -1
     if node.operator == "Hardmax":
         first = op.argmax(x, axis, keepdims=True)
-        y = op.astype(op.equal(first, ex.positions_along(x, axis)), ex.dtype_of(x))
+        y = op.astype(op.equal(first, positions_along(x, axis)), ex.dtype_of(x))
     else:
         y = (op.nn.softmax if node.operator == "Softmax" else op.nn.log_softmax)(x, axis)
     return ex.reshape(y, shape)

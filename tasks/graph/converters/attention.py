@@ -13,6 +13,7 @@ from tasks.graph.converters.contractions import product, scaled
 from tasks.graph.converters.node import Node
 from tasks.graph.converters.shapes import concatenated, split
 from tasks.graph.converters.table import MICROSOFT, Family
+from tasks.graph.size_operators import positions, positions_along, scalar
 
 family = Family("Attention")
 family.expands("Attention", "RotaryEmbedding")
@@ -84,10 +85,10 @@ def _attended(
     offsets, zero = None, ex.like(scores, 0)
     if node.has(mask):
         offsets = op.where(_visible(node.input(mask), batch, total), zero, masked)
-    if node.attribute("unidirectional") and length > 1:
-        own = op.add(ex.positions_along(scores, 2), ex.constant(total - length, "int64"))
+    if node.attribute("unidirectional") and length != 1:
+        own = op.add(positions_along(scores, 2), scalar(total - length))
         lowest = ex.like(scores, np.finfo(np.float32).min)
-        is_earlier = op.less_equal(ex.positions_along(scores, 3), own)
+        is_earlier = op.less_equal(positions_along(scores, 3), own)
         offsets = op.where(is_earlier, zero if offsets is None else offsets, lowest)
     if node.has(5):
         scores = op.add(scores, node.wide(5))
@@ -106,7 +107,7 @@ def _visible(mask: relax.Expr, batch: int, total: int) -> relax.Expr:
         raise NotImplementedError(f"its mask has the shape {shape}")
     # It holds where each sequence ends, and then perhaps where each starts.
     ends, starts = (ex.reshape(x, (batch, 1, 1, 1)) for x in split(mask, 0, [batch, batch]))
-    keys = ex.like(mask, range(total))
+    keys = op.astype(positions(total), ex.dtype_of(mask))
     is_before_end = op.less(keys, ends)
     if shape == (batch,):
         return is_before_end

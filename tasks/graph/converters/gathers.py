@@ -5,10 +5,12 @@ from __future__ import annotations
 from tvm import relax
 from tvm.relax import op
 
+from space.analysis.sizes import Extent
 from tasks.graph import expressions as ex
 from tasks.graph.converters.node import Node
 from tasks.graph.converters.table import Family
 from tasks.graph.indexing import require_within
+from tasks.graph.size_operators import positions_along
 
 family = Family("Gathers and scatters")
 
@@ -24,11 +26,18 @@ def gather(node: Node, table: relax.Expr, indices: relax.Expr, axis: int) -> rel
     shape, axis = ex.shape_of(table), axis % table.ty.ndim
     if ex.is_scalar(indices):  # a slice can be read in place, even by a contraction
         require_within(node.graph, indices, shape[axis], node.name)
-        index = int(ex.array_of(indices)) % shape[axis]
-        rows = ex.sliced(table, axis, index, index + 1)
+        index = int(ex.array_of(indices))
+        index += shape[axis] * (index < 0)
+        rows = _row(table, axis, index)
     else:
         rows = node.indexed(op.take(table, ex.reshape(indices, ex.shape_of(indices) or (1,)), axis))
     return ex.reshape(rows, shape[:axis] + ex.shape_of(indices) + shape[axis + 1 :])
+
+
+def _row(table: relax.Expr, axis: int, index: Extent) -> relax.Expr:
+    if isinstance(ex.shape_of(table)[axis], int):
+        return ex.sliced(table, axis, index, index + 1)
+    return ex.window(table, {axis: (index, index + 1, 1)})
 
 
 @family.converts("GatherElements")
@@ -97,7 +106,7 @@ def _reverse_sequence(node: Node) -> relax.Expr:
     x, lengths = node.inputs()
     shape, batch, time = ex.shape_of(x), node.attribute("batch_axis"), node.attribute("time_axis")
     lengths = ex.reshape(lengths, (shape[batch], *[1] * (len(shape) - 1 - batch)))
-    steps = ex.positions_along(x, time)
+    steps = positions_along(x, time)
     mirrored = op.subtract(op.subtract(lengths, steps), ex.constant(1, "int64"))
-    sources = op.broadcast_to(op.where(op.less(steps, lengths), mirrored, steps), shape)
+    sources = ex.broadcast_to(op.where(op.less(steps, lengths), mirrored, steps), shape)
     return node.indexed(op.gather_elements(x, sources, time))

@@ -11,6 +11,7 @@ import onnx
 from tvm import relax
 
 from tasks.graph import expressions as ex
+from tasks.graph import size_operators
 from tasks.graph.graph import Graph
 from tasks.graph.indexing import guarded
 
@@ -93,10 +94,12 @@ class Node:
         return self.emit(ex.cast(tensor, ex.sum_dtype(tensor)))
 
     def array(self, position: int) -> np.ndarray:
-        """An input that has to be known before the model runs."""
+        """An input that has to be known before the model runs. It may hold symbolic sizes."""
         operand = self._operand(position)
         if isinstance(operand, np.ndarray):
             return operand
+        if operand in self.graph.size_values:
+            return self.graph.size_values[operand]
         if not ex.is_constant(operand):
             raise NotImplementedError(f"its {self._describe(position)} depends on the data")
         return ex.array_of(operand)
@@ -108,6 +111,10 @@ class Node:
     def emit(self, expr: relax.Expr) -> relax.Expr:
         """Adds `expr` to the graph. Unlike a bare call, the result has a shape and a dtype."""
         return self.graph.emit(expr, self.name)
+
+    def sizes(self, values: Any, dtype: str = "int64") -> relax.Expr:
+        """A tensor of extents, which later nodes can read while the model is compiled."""
+        return size_operators.known(self.graph, np.asarray(values, object), dtype, self.name)
 
     def indexed(self, call: relax.Call) -> relax.Expr:
         """Adds a gather or a scatter, with its indices checked."""

@@ -12,6 +12,7 @@ from tasks.graph import expressions as ex
 from tasks.graph.converters.node import Node
 from tasks.graph.converters.reductions import lp_norm
 from tasks.graph.converters.table import MICROSOFT, Family
+from tasks.graph.size_operators import positions_along
 
 family = Family("Normalisations")
 family.expands("MeanVarianceNormalization")
@@ -78,7 +79,7 @@ def _skip_layer_norm(node: Node) -> list[relax.Expr | None]:
 @family.converts("EmbedLayerNormalization", domain=MICROSOFT)
 def _embed_layer_norm(node: Node) -> list[relax.Expr]:
     ids = node.input(0)
-    positions = node.input(8) if node.has(8) else ex.positions_along(ids, 1)
+    positions = node.input(8) if node.has(8) else positions_along(ids, 1)
     total = node.indexed(op.take(node.input(2), ids, 0))
     dtype = ex.sum_dtype(total)
     total = ex.cast(total, dtype)
@@ -90,7 +91,7 @@ def _embed_layer_norm(node: Node) -> list[relax.Expr]:
     if node.has(7):
         is_token = op.equal(node.input(7), ex.constant(1, "int32"))
         return [y, op.sum(op.astype(is_token, "int32"), [1]), total]
-    return [y, ex.constant([0] * ex.shape_of(ids)[0], "int32"), total]
+    return [y, ex.broadcast_to(ex.constant(0, "int32"), ex.shape_of(ids)[:1]), total]
 
 
 @family.converts("InstanceNormalization", since=6)

@@ -63,7 +63,7 @@ def _max_unpool(node: Node) -> relax.Expr:
     windows = windows_of(node, x, node.attribute("kernel_shape"))
     sizes = [(w.extent - 1) * w.stride + w.taps - w.before - w.after for w in windows]
     shape, count = node.numbers(2) or [*ex.shape_of(x)[:2], *sizes], math.prod(ex.shape_of(x))
-    zeros = op.broadcast_to(ex.like(x, 0), [math.prod(shape)])
+    zeros = ex.broadcast_to(ex.like(x, 0), [math.prod(shape)])
     flat = op.scatter_nd(zeros, ex.reshape(indices, (count, 1)), ex.reshape(x, (count,)))
     return ex.reshape(node.indexed(flat), shape)
 

@@ -11,6 +11,7 @@ from tvm.relax import op
 from tasks.graph import expressions as ex
 from tasks.graph.converters.node import Node
 from tasks.graph.converters.table import Family
+from tasks.graph.size_operators import scalar
 
 family = Family("Reductions")
 family.expands("NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss")
@@ -72,7 +73,7 @@ def _arg_extreme(node: Node) -> relax.Expr:
     search, axis = op.argmax if node.operator == "ArgMax" else op.argmin, axis % x.ty.ndim
     if not node.attribute("select_last_index"):
         return search(x, axis, keepdims)
-    last = ex.constant(ex.shape_of(x)[axis] - 1, "int64")
+    last = scalar(ex.shape_of(x)[axis] - 1)
     return op.subtract(last, search(op.flip(x, axis), axis, keepdims))
 
 

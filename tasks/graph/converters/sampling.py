@@ -39,7 +39,7 @@ def _grid_sample(node: Node) -> relax.Expr:
             offset = op.add(op.multiply(offset, ex.constant(extent, "int64")), position)
             weight = op.multiply(weight, share)
         # Every position lies inside its axis, so there is nothing to check.
-        offsets = op.broadcast_to(offset, (batch, channels, points[2]))
+        offsets = ex.broadcast_to(offset, (batch, channels, points[2]))
         terms.append(op.multiply(op.gather_elements(pixels, offsets, 2), weight))
     return ex.reshape(functools.reduce(op.add, terms), (batch, channels, *sizes))
 

@@ -10,9 +10,13 @@ import onnx
 from tvm import relax
 from tvm.relax import op
 
+from space.analysis import sizes
+from space.analysis.sizes import Extent, ceil_div
 from tasks.graph import expressions as ex
 from tasks.graph.converters.node import Node
 from tasks.graph.converters.table import Family
+from tasks.graph.equal_extents import broadcast
+from tasks.graph.size_operators import positions, positions_along, scalar
 
 family = Family("Shapes and movement")
 family.expands("CenterCropPad")
@@ -47,7 +51,7 @@ def _dropout(node: Node) -> list[relax.Expr | None]:
     node.accept(1, "ratio", "seed")  # nothing is dropped
     # Before opset 12, ONNX leaves the mask open outside training, and ONNX Runtime clears it.
     kept = ex.constant(node.version >= 12, "bool" if node.version >= 10 else ex.dtype_of(x))
-    return [x, op.broadcast_to(kept, ex.shape_of(x)) if node.wants(1) else None]
+    return [x, ex.broadcast_to(kept, ex.shape_of(x)) if node.wants(1) else None]
 
 
 @family.converts("If", folds=False, limits="constant condition")
@@ -59,12 +63,29 @@ def _if(node: Node) -> onnx.GraphProto:
 @family.converts("Shape", folds=False)
 def _shape(node: Node) -> relax.Expr:
     shape = ex.shape_of(node.input(0))
-    return ex.constant(shape[node.attribute("start") : node.attribute("end")], "int64")
+    return node.sizes(shape[node.attribute("start") : node.attribute("end")])
 
 
 @family.converts("Size", folds=False)
 def _size(node: Node) -> relax.Expr:
-    return ex.constant(math.prod(ex.shape_of(node.input(0))), "int64")
+    return node.sizes(math.prod(ex.shape_of(node.input(0))))
+
+
+@family.converts("ConstantOfShape", limits="the shape does not depend on the data")
+def _constant_of_shape(node: Node) -> relax.Expr:
+    value = np.asarray(node.attribute("value", np.float32(0))).reshape(())
+    return ex.broadcast_to(ex.constant(value, str(value.dtype)), node.numbers(0))
+
+
+@family.converts("Range", limits="its ends do not depend on the data")
+def _range(node: Node) -> relax.Expr:
+    (start,), (end,), (step,) = (node.numbers(i) for i in range(3))
+    dtype = ex.dtype_of(node.input(0))
+    if "int" not in dtype:
+        raise NotImplementedError("it counts in floats to an end that is not constant")
+    count = sizes.larger(ceil_div((end - start) * (1 if step > 0 else -1), abs(step)), 0)
+    values = positions(count) if step == 1 else op.multiply(positions(count), scalar(step))
+    return op.astype(values if start == 0 else op.add(values, scalar(start)), dtype)
 
 
 @family.converts("EyeLike")
@@ -83,7 +104,7 @@ def _triangle(node: Node) -> relax.Expr:
 
 def _diagonals(x: relax.Expr) -> relax.Expr:
     """For each element of a matrix, how far above the main diagonal it is."""
-    return op.subtract(ex.positions_along(x, -1), ex.positions_along(x, -2))
+    return op.subtract(positions_along(x, -1), positions_along(x, -2))
 
 
 @family.converts("Reshape", since=5)
@@ -91,7 +112,10 @@ def _reshape(node: Node) -> relax.Expr:
     x, shape = node.input(0), node.numbers(1)
     if not node.attribute("allowzero"):
         shape = [extent or ex.shape_of(x)[axis] for axis, extent in enumerate(shape)]
-    return ex.reshape(x, _stand_in(x).reshape(shape).shape)
+    if ex.is_fixed(x) and sizes.are_fixed(shape):
+        return ex.reshape(x, np.broadcast_to(False, ex.shape_of(x)).reshape(shape).shape)
+    rest = math.prod(ex.shape_of(x)) // math.prod(extent for extent in shape if extent != -1)
+    return ex.reshape(x, [rest if extent == -1 else extent for extent in shape])
 
 
 @family.converts("Flatten")
@@ -103,18 +127,17 @@ def _flatten(node: Node) -> relax.Expr:
 @family.converts("Squeeze", since=13)
 def _squeeze(node: Node) -> relax.Expr:
     x = node.input(0)
-    return ex.reshape(x, _stand_in(x).squeeze(tuple(set(node.numbers(1))) or None).shape)
+    shape, axes = ex.shape_of(x), ex.axes_of(x, node.numbers(1))
+    axes = axes or [axis for axis, extent in enumerate(shape) if not extent > 1 and extent > 0]
+    return ex.reshape(x, [extent for axis, extent in enumerate(shape) if axis not in axes])
 
 
 @family.converts("Unsqueeze", since=13)
 def _unsqueeze(node: Node) -> relax.Expr:
     x = node.input(0)
-    return ex.reshape(x, np.expand_dims(_stand_in(x), node.numbers(1)).shape)
-
-
-def _stand_in(x: relax.Expr) -> np.ndarray:
-    """An array of the same shape that takes no memory, on which NumPy works out the new shape."""
-    return np.broadcast_to(False, ex.shape_of(x))
+    extents, rank = iter(ex.shape_of(x)), x.ty.ndim + len(node.numbers(1))
+    added = {axis % rank for axis in node.numbers(1)}
+    return ex.reshape(x, [1 if axis in added else next(extents) for axis in range(rank)])
 
 
 @family.converts("Transpose")
@@ -125,7 +148,7 @@ def _transpose(node: Node) -> relax.Expr:
 @family.converts("Expand")
 def _expand(node: Node) -> relax.Expr:
     x = node.input(0)
-    return op.broadcast_to(x, np.broadcast_shapes(ex.shape_of(x), node.numbers(1)))
+    return ex.broadcast_to(x, broadcast(ex.shape_of(x), node.numbers(1)))
 
 
 @family.converts("Tile", since=6)
@@ -134,7 +157,7 @@ def _tile(node: Node) -> relax.Expr:
     x = node.input(0)
     pairs = list(zip(node.numbers(1), ex.shape_of(x), strict=True))
     single = ex.reshape(x, [n for _, extent in pairs for n in (1, extent)])
-    copies = op.broadcast_to(single, [n for pair in pairs for n in pair])
+    copies = ex.broadcast_to(single, [n for pair in pairs for n in pair])
     return ex.reshape(copies, [math.prod(pair) for pair in pairs])
 
 
@@ -152,10 +175,10 @@ def concatenated(parts: list[relax.Expr], axis: int) -> relax.Expr:
 def _split(node: Node) -> list[relax.Expr]:
     x, axis = node.input(0), node.attribute("axis")
     extent, count = ex.shape_of(x)[axis], node.attribute("num_outputs", node.output_count)
-    return split(x, axis, node.numbers(1) or [-(-extent // count)] * count)
+    return split(x, axis, node.numbers(1) or [ceil_div(extent, count)] * count)
 
 
-def split(x: relax.Expr, axis: int, extents: list[int]) -> list[relax.Expr]:
+def split(x: relax.Expr, axis: int, extents: list[Extent]) -> list[relax.Expr]:
     """As slices, which their readers can take in place. The last is cut short if it must be."""
     spans = itertools.pairwise([0, *itertools.accumulate(extents)])
     return [ex.sliced(x, axis, begin, end) for begin, end in spans]
@@ -165,10 +188,13 @@ def split(x: relax.Expr, axis: int, extents: list[int]) -> list[relax.Expr]:
 def _slice(node: Node) -> relax.Expr:
     x, starts, ends = node.input(0), node.numbers(1), node.numbers(2)
     axes = ex.axes_of(x, node.numbers(3) or range(len(starts)))
+    wanted = list(zip(axes, starts, ends, node.numbers(4) or [1] * len(starts), strict=True))
+    for axis, start, end, step in list(wanted):
+        if not sizes.are_fixed([start, end, ex.shape_of(x)[axis]]):
+            x = node.emit(_sliced_by_sizes(node, x, axis, start, end, step))
+            wanted.remove((axis, start, end, step))
     spans = {}
-    for axis, start, end, step in zip(
-        axes, starts, ends, node.numbers(4) or [1] * len(starts), strict=True
-    ):
+    for axis, start, end, step in wanted:
         extent = ex.shape_of(x)[axis]
         # Going backwards, ONNX starts at the first element where Python would take nothing, and
         # ONNX Runtime reads the largest integer as "to the end".
@@ -185,6 +211,28 @@ def _slice(node: Node) -> relax.Expr:
         [s.stop if s.stop >= 0 else -1 - ex.shape_of(x)[axis] for axis, s in spans.items()],
         [span.step for span in spans.values()],
     )
+
+
+def _sliced_by_sizes(
+    node: Node, x: relax.Expr, axis: int, start: Extent, end: Extent, step: int
+) -> relax.Expr:
+    extent = ex.shape_of(x)[axis]
+    if step < 0:
+        raise NotImplementedError("it goes backwards along a range")
+
+    def clamped(place: Extent) -> Extent:
+        if place < 0:
+            return sizes.larger(extent + place, 0)
+        if isinstance(extent, int) and sizes.typical(place) <= extent:
+            # A table of positions is meant to be long enough, and what reads the slice needs that.
+            node.graph.require(place, extent, node.name)
+            return place
+        return sizes.smaller(place, extent)
+
+    start, end = clamped(start), clamped(end)
+    if (start, end, step) == (0, extent, 1):
+        return x
+    return ex.window(x, {axis: (start, start + sizes.larger(end - start, 0), step)})
 
 
 @family.converts("Pad", since=11)
@@ -214,7 +262,7 @@ def _filled(node: Node, x: relax.Expr, widths: np.ndarray, fill: relax.Expr) -> 
     # The operator holds its value as a double.
     if ex.is_constant(fill) and float(value := ex.array_of(fill).item()) == value:
         return op.nn.pad(x, flat, "constant", float(value))
-    inside = op.nn.pad(op.broadcast_to(ex.constant(1, "int8"), ex.shape_of(x)), flat)
+    inside = op.nn.pad(ex.broadcast_to(ex.constant(1, "int8"), ex.shape_of(x)), flat)
     return op.where(op.astype(inside, "bool"), op.nn.pad(x, flat), fill)
 
 

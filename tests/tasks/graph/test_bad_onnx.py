@@ -63,14 +63,14 @@ def test_a_node_that_nothing_runs_is_named(tmp_path, capfd):
         ({}, "dynamic axes (<batch>x<length>); add --axis batch=N --axis length=N with"),
         ({"axes": {"batch": 1}}, "dynamic axes (1x<length>); add --axis length=N with"),
         ({"axes": {"seq": 1}}, "'seq', which is no named axis of an input; use batch, length"),
-        ({"axes": {"batch": (1, 8), "length": 4}}, "'batch' is given the range 1..8"),
+        ({"axes": {"batch": (8, 1), "length": 4}}, "'batch' is given the range 8..1"),
         ({"axes": {"batch": 1.5}}, "whole numbers of 0 or more"),
         ({"axes": [1, 4]}, "a mapping by name"),
         ({"axes": {"batch": 2}, "shapes": {"ids": (1, 4)}}, "is 2x<length>, but --shape gives 1x4"),
         ({"shapes": {"tokens": (1, 4)}}, "'tokens', which is no input; use ids"),
         ({"shapes": {"ids": (4,)}}, "is <batch>x<length>, but --shape gives 4"),
         ({"shapes": {"ids": (1, -1)}}, "whole numbers of 0 or more"),
-        ({"shapes": {"ids": (1, (1, 4, 9))}}, "the range 1..9"),
+        ({"shapes": {"ids": (1, (1, 14, 9))}}, "typical size 14; use one within its range 1..9"),
     ],
 )
 def test_a_bad_size_is_named(tmp_path, options, words):

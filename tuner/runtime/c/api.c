@@ -73,24 +73,22 @@ static int check_options(const tuner_options *options) {
 
 static bool allocate_call(tuner_context *context) {
     const plan *plan = context->plan;
-    int32_t extents = 0, arguments = 0;
-    for (int32_t port = 0; port < plan->port_count; port++) extents += plan->ports[port].spec.rank;
+    int32_t arguments = 0;
     for (int32_t step = 0; step < plan->step_count; step++)
         if (plan->steps[step].place_count > arguments) arguments = plan->steps[step].place_count;
     /* One more of each, since calloc may answer a size of 0 with NULL. */
     context->tensors = calloc(plan->port_count + 1, sizeof *context->tensors);
     context->sizes = calloc(plan->axis_count + 1, sizeof *context->sizes);
-    context->extents = calloc(extents + 1, sizeof *context->extents);
+    context->numbers = calloc(plan->number_count + 1, sizeof *context->numbers);
     context->blocks = calloc(FIRST_PORT + plan->port_count, sizeof *context->blocks);
     context->arguments = calloc(arguments + 1, sizeof *context->arguments);
-    if (!(context->tensors && context->sizes && context->extents && context->blocks &&
+    if (!(context->tensors && context->sizes && context->numbers && context->blocks &&
           context->arguments))
         return false;
-    int64_t *extent = context->extents;
+    memcpy(context->numbers, plan->numbers, plan->number_count * sizeof *plan->numbers);
     for (int32_t index = 0; index < plan->port_count; index++) {
         const plan_port *port = &plan->ports[index];
         const tuner_spec *spec = &port->spec;
-        for (int32_t dim = 0; dim < spec->rank; dim++) *extent++ = spec->max_shape[dim];
         if (port->role != BOUND) continue;
         char *data = (char *)tuner_library.weights + port->weights_offset_bytes;
         context->tensors[index] = (tuner_tensor){data, spec->dtype, spec->rank, spec->max_shape};
@@ -131,7 +129,7 @@ void tuner_destroy(tuner_context *context) {
     block_release(&context->arena);
     free(context->tensors);
     free(context->sizes);
-    free(context->extents);
+    free(context->numbers);
     free(context->blocks);
     free(context->arguments);
     free(context);
@@ -192,7 +190,7 @@ int tuner_output_shape(tuner_context *context, const tuner_tensor *inputs, int32
     const plan_port *ports = context->plan->ports;
     if (ports[port].spec.rank && !shape)
         return fail(TUNER_BAD_INPUT, "shape is null; pass room for the output's extents.");
-    const int64_t *extents = context->extents;
+    const int64_t *extents = context->numbers;
     for (int32_t earlier = 0; earlier < port; earlier++) extents += ports[earlier].spec.rank;
     for (int32_t dim = 0; dim < ports[port].spec.rank; dim++) shape[dim] = extents[dim];
     return TUNER_OK;

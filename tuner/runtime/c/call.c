@@ -57,7 +57,12 @@ static int check_type(const plan_port *port, const tuner_tensor *tensor, const i
         return fail(TUNER_BAD_INPUT, "%s '%s' has a null shape; point it at its extents.",
                     role(port), spec->name);
     bool fits = tensor->dtype == spec->dtype && tensor->rank == spec->rank;
-    for (int32_t dim = 0; fits && dim < spec->rank; dim++) fits = tensor->shape[dim] == shape[dim];
+    for (int32_t dim = 0; fits && dim < spec->rank; dim++)
+        if (!(fits = tensor->shape[dim] == shape[dim]) && spec->axes[dim])
+            return fail(TUNER_BAD_INPUT,
+                        "%s '%s' has %" PRId64 " along the axis '%s', which is %" PRId64 " in the "
+                        "rest of the call; make them agree.",
+                        role(port), spec->name, tensor->shape[dim], spec->axes[dim], shape[dim]);
     if (fits) return TUNER_OK;
     return fail(TUNER_BAD_INPUT, "%s '%s' is %s; the library expects %s.", role(port), spec->name,
                 describe(tensor->dtype, tensor->rank, tensor->shape).text,
@@ -76,8 +81,15 @@ static int check_extents(const plan_port *port, const int64_t *shape) {
 int context_resolve_extents(tuner_context *context) {
     const plan *plan = context->plan;
     int status = resolve_axes(context);
-    if (!status && plan->extents) plan->extents((void *[]){context->extents}, context->sizes);
-    const int64_t *shape = context->extents;
+    if (!status && plan->update_numbers)
+        plan->update_numbers((void *[]){context->numbers}, context->sizes);
+    for (int32_t index = 0; !status && index < plan->limit_count; index++) {
+        const int64_t *size = context->numbers + plan->limits[index].size;
+        if (size[0] > size[1])
+            status = fail(TUNER_BAD_INPUT, "%s, and it is %" PRId64 "; pass smaller inputs.",
+                          plan->limits[index].text, size[0]);
+    }
+    const int64_t *shape = context->numbers;
     for (int32_t index = 0; !status && index < plan->port_count; index++) {
         const plan_port *port = &plan->ports[index];
         status = check_extents(port, shape);
@@ -90,7 +102,7 @@ int context_resolve_extents(tuner_context *context) {
 
 static int check_tensors(tuner_context *context) {
     int status = context_resolve_extents(context);
-    const int64_t *shape = context->extents;
+    const int64_t *shape = context->numbers;
     for (int32_t index = 0; !status && index < context->plan->port_count; index++) {
         const plan_port *port = &context->plan->ports[index];
         const tuner_tensor *tensor = &context->tensors[index];
@@ -103,12 +115,13 @@ static int check_tensors(tuner_context *context) {
     return status;
 }
 
-/* Kernels take every tensor for aligned, and no output for overlapping another tensor. */
+/* Kernels take no output for overlapping another tensor. */
 static bool needs_copy(const tuner_context *context, int32_t index) {
     const tuner_tensor *tensor = &context->tensors[index];
     uintptr_t start = (uintptr_t)tensor->data, end = start + size_bytes_of(tensor);
     if (start == end) return false;
-    if (start % ALIGNMENT_BYTES) return true;
+    if (start % (context->plan->aligns_tensors ? ALIGNMENT_BYTES : (tensor->dtype & 0xff) / 8))
+        return true;
     if (context->plan->ports[index].role != OUTPUT) return false;
     for (int32_t other = 0; other < context->plan->port_count; other++) {
         uintptr_t other_start = (uintptr_t)context->tensors[other].data;
@@ -120,9 +133,10 @@ static bool needs_copy(const tuner_context *context, int32_t index) {
 
 static int place_tensors(tuner_context *context) {
     const plan *plan = context->plan;
-    if (!block_reserve(&context->arena, plan->arena_bytes))
+    int64_t arena_bytes = context->numbers[plan->arena_bytes];
+    if (!block_reserve(&context->arena, arena_bytes))
         return fail(TUNER_NO_MEMORY, "no memory for an arena of %" PRId64 " bytes; free some.",
-                    plan->arena_bytes);
+                    arena_bytes);
     context->blocks[ARENA] = context->arena.data;
     context->blocks[WEIGHTS] = (char *)tuner_library.weights;
     for (int32_t index = 0; index < plan->port_count; index++) {
@@ -145,10 +159,11 @@ static int run_steps(tuner_context *context, double *step_seconds) {
         const plan_step *step = &context->plan->steps[index];
         for (int32_t argument = 0; argument < step->place_count; argument++) {
             tensor_place place = step->places[argument];
-            context->arguments[argument] = context->blocks[place.block] + place.offset_bytes;
+            context->arguments[argument] =
+                context->blocks[place.block] + context->numbers[place.offset_bytes];
         }
         double started_s = step_seconds ? now_s() : 0;
-        int status = step->kernel(context->arguments, step->sizes ? step->sizes : context->sizes);
+        int status = step->kernel(context->arguments, context->numbers + step->first_size);
         if (step_seconds) step_seconds[index] = now_s() - started_s;
         if (status == TUNER_BAD_INPUT) return fail(status, "%s %s", step->label, tuner_error());
         if (status)

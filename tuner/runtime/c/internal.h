@@ -24,13 +24,15 @@ enum { ALIGNMENT_BYTES = 64 };
 /* A kernel takes the addresses of its tensors, and the values of its symbolic extents. */
 typedef int32_t kernel_function(void *const *tensors, const int64_t *sizes);
 
-/* The generated tables. */
+/* The generated tables. A plan has a row of numbers, which may depend on the call's sizes. */
+
+typedef int32_t number_index;
 
 enum { ARENA, WEIGHTS, FIRST_PORT };
 
 typedef struct {
     int32_t block; /* ARENA, WEIGHTS, or FIRST_PORT plus a port's index. */
-    int64_t offset_bytes;
+    number_index offset_bytes;
 } tensor_place;
 
 typedef struct {
@@ -38,7 +40,7 @@ typedef struct {
     kernel_function *kernel;
     const tensor_place *places;
     int32_t place_count;
-    const int64_t *sizes; /* NULL for the call's own. */
+    number_index first_size;
 } plan_step;
 
 /* The caller sees no BOUND port. Its tensor is among the weights, and is checked like an input. */
@@ -58,15 +60,26 @@ typedef struct {
     int32_t port, dimension;
 } plan_axis;
 
+/* A number that may not exceed the one after it. */
+typedef struct {
+    const char *text;
+    number_index size;
+} plan_limit;
+
 typedef struct {
     const plan_port *ports;
     int32_t port_count;
     const plan_axis *axes;
     int32_t axis_count;
-    kernel_function *extents; /* With axes, it writes every port's extents in a row. */
+    const plan_limit *limits;
+    int32_t limit_count;
+    const int64_t *numbers; /* Every port's extents come first. */
+    int32_t number_count;
+    kernel_function *update_numbers; /* NULL without axes. */
     const plan_step *steps;
     int32_t step_count;
-    int64_t arena_bytes;
+    number_index arena_bytes;
+    bool aligns_tensors; /* To cache lines. Otherwise it is enough that their elements are. */
 } plan;
 
 typedef struct {
@@ -143,14 +156,14 @@ struct tuner_context {
     block arena;
     /* These hold one call, and are sized for the plan. */
     tuner_tensor *tensors;
-    int64_t *sizes, *extents;
+    int64_t *sizes, *numbers;
     char **blocks;
     void **arguments;
     tuner_context *next_idle;
 };
 
 int context_create(int32_t plan_index, const tuner_options *options, tuner_context **context);
-/* Fills context->extents from context->tensors, and checks the inputs' dtypes and shapes. */
+/* Fills context->numbers from context->tensors, and checks the inputs' dtypes and shapes. */
 int context_resolve_extents(tuner_context *context);
 /* Runs on context->tensors. `step_seconds` is NULL, or gets each step's time. */
 int context_run(tuner_context *context, double *step_seconds);

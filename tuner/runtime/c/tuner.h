@@ -30,7 +30,8 @@ typedef enum {
     TUNER_BOOL = 0x608,
 } tuner_dtype;
 
-/* The caller's array, in row-major order. It is copied unless it is aligned to 64 bytes. */
+/* The caller's array, in row-major order. A single kernel copies it unless it is aligned to
+ * 64 bytes. A model reads it in place. */
 typedef struct {
     void *data;
     int32_t dtype;
@@ -45,6 +46,8 @@ typedef struct {
     int32_t rank;
     const int64_t *min_shape;
     const int64_t *max_shape;
+    /* NULL for a fixed extent. Else the name of its axis, or a formula over such names. */
+    const char *const *axes;
 } tuner_spec;
 
 /* Zero the fields that you do not set. */
