@@ -147,6 +147,10 @@ EXPORTS = {
         _pytorch("facebook/dinov2-small", "AutoModel", "", _HIDDEN),
         lambda rng: {"pixel_values": _normal(rng, 1, 3, 224, 224)},
     ),
+    "resnet-50-trained": Export(
+        _pytorch("microsoft/resnet-50", "AutoModelForImageClassification", "", "logits"),
+        lambda rng: {"pixel_values": _normal(rng, 1, 3, 224, 224)},
+    ),
     "whisper-tiny-encoder": Export(
         _pytorch("openai/whisper-tiny", "AutoModel", "encoder", _HIDDEN),
         lambda rng: {"input_features": _normal(rng, 1, 80, 3000)},

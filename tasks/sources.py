@@ -37,18 +37,21 @@ def load_tasks(
     only: str | None = None,
     axes: Mapping[str, Any] | None = None,
     samples: Any = None,
+    tolerance: float | None = None,
 ) -> list[Task]:
     """The tasks of a built-in model or a file, equal layers merged.
 
     ``batch``, ``dtype`` and ``layout`` replace what a built-in model or a layer list says.
     ``axes`` and ``shapes`` fix an ONNX model's inputs, and ``samples`` are real ones. Each is
     refused where it has no meaning. ``only`` is a glob that keeps the tasks whose names it matches.
+    With a ``tolerance`` they are still the float32 kernels, which `tune` replaces as it chooses.
     """
     kind = _kind(source)
     if kind == "onnx":
-        model = load_onnx(source, batch, dtype, layout, shapes, axes=axes, samples=samples)
+        options = {"axes": axes, "samples": samples, "tolerance": tolerance}
+        model = load_onnx(source, batch, dtype, layout, shapes, **options)
         return only_matching(model.tasks(), only)
-    refuse_model_options(source, axis=axes or None, samples=samples)
+    refuse_model_options(source, axis=axes or None, samples=samples, tolerance=tolerance)
     if kind == "layers":
         layers = load_layers(source, batch, dtype, layout, shapes, only=only)
         return merge([layer_task(layer) for layer in layers])

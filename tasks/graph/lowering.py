@@ -41,6 +41,7 @@ _INTEGERS = (
     quantization.dequantize_late,
     quantization.quantize_early,
     quantization.sum_in_integers,
+    quantization.sum_bfloat16,
 )
 _LAYOUT = (layout.convolve_channels_last, layout.join_across_reshape, *_SINKS)
 _WEIGHTS = (simplify.fold_padding, simplify.fold_into_weights, quantization.pack_nibbles)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import math
+import numbers
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -29,6 +31,7 @@ class OnnxSource:
     cut: Cut
     samples: Samples | None
     fallback: bool  # whether nodes may run in ONNX Runtime
+    tolerance: float | None = None  # the error that narrower number formats may cause
 
     @property
     def has_kernels(self) -> bool:
@@ -37,6 +40,8 @@ class OnnxSource:
     def tasks(self) -> list[Task]:
         """The distinct kernels of all its native pieces."""
         if tasks := merge(task for piece in self.cut.pieces for task in piece.tasks.values()):
+            for task in tasks if self.tolerance else ():
+                task.tolerant_model = self
             return tasks
         if self.cut.fallback_nodes:
             raise InputError(
@@ -47,6 +52,10 @@ class OnnxSource:
             f"{self.path}: the model computes nothing from its inputs; check the export."
         )
 
+    def check_exact(self, exact: bool) -> None:
+        if exact and self.tolerance is not None:
+            raise InputError("exact keeps the arithmetic, and a tolerance changes it; give one.")
+
     def reasons(self) -> str:
         """Why anything falls back."""
         from tasks.graph.pieces import listed
@@ -56,7 +65,14 @@ class OnnxSource:
     def without(self, refusals: Iterable[UnsupportedNode]) -> OnnxSource:
         """The same model, with these nodes left to ONNX Runtime too."""
         refused = [*self.cut.refusals.values(), *refusals]
-        return _source(self.path, self.cut.whole, refused, self.samples, self.fallback)
+        source = _source(self.path, self.cut.whole, refused, self.samples, self.fallback)
+        return dataclasses.replace(source, tolerance=self.tolerance)
+
+    def rewritten(self, whole: Part | None) -> OnnxSource:
+        """With its tolerance spent on these other nodes, or else on none."""
+        if whole is None:
+            return dataclasses.replace(self, tolerance=None)
+        return _source(self.path, whole, self.cut.refusals.values(), self.samples, self.fallback)
 
 
 def read_onnx(
@@ -66,9 +82,11 @@ def read_onnx(
     axes: Axes | None = None,
     samples: Any = None,
     fallback: bool = True,
+    tolerance: float | None = None,
     model: ModelProto | None = None,
 ) -> OnnxSource:
     """For a `model` that is in memory already, `path` is only what messages call it."""
+    tolerance = checked_tolerance(tolerance)
     try:
         from tasks.graph.onnx_file import input_shapes, load_model
         from tasks.graph.onnx_import import Importer  # noqa: F401 (it needs onnxruntime)
@@ -84,7 +102,7 @@ def read_onnx(
         whole = whole_of(model, given)
     if samples is not None:
         samples = Samples(samples, {x: whole.described(ty) for x, ty in whole.inputs.items()})
-    return _source(path, whole, (), samples, fallback)
+    return dataclasses.replace(_source(path, whole, (), samples, fallback), tolerance=tolerance)
 
 
 def onnx_tasks(
@@ -92,6 +110,13 @@ def onnx_tasks(
 ) -> list[Task]:
     """The distinct kernels of an ONNX model. The arguments are those of `read_onnx`."""
     return read_onnx(path, shapes, **options).tasks()
+
+
+def checked_tolerance(tolerance: Any) -> float | None:
+    is_number = isinstance(tolerance, numbers.Real) and not isinstance(tolerance, bool)
+    if tolerance is not None and not (is_number and 0 < tolerance < math.inf):
+        raise InputError(f"tolerance is {tolerance!r}; use a relative error above 0, such as 0.01.")
+    return tolerance and float(tolerance)
 
 
 def _source(

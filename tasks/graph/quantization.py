@@ -10,6 +10,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 import numpy as np
+import tvm
 from tvm import relax
 from tvm.relax import op
 
@@ -138,13 +139,16 @@ def _are_equal(a: relax.Expr, b: relax.Expr) -> bool:
 
 
 def sum_in_integers(graph: Graph, call: relax.Call) -> relax.Expr | None:
-    """A contraction of two 8-bit operands whose scales stay the same along the sum."""
+    """A contraction of bytes, or of small words, whose scales stay the same along the sum."""
     if (name := ex.operator(call)) not in {"matmul", *CONVOLUTIONS}:
         return None
     x, w = (_dequantized(graph, operand) for operand in call.args)
-    if not (x and w) or any(ex.dtype_of(q.values) not in BYTES for q in (x, w)):
+    if not (x and w) or min(x.values.ty.ndim, w.values.ty.ndim) < 2:
         return None
-    if min(x.values.ty.ndim, w.values.ty.ndim) < 2 or integers.terms_of(call) > integers.MOST_TERMS:
+    are_bytes = all(ex.dtype_of(q.values) in BYTES for q in (x, w))
+    if are_bytes and integers.terms_of(call) > integers.MOST_TERMS:
+        return None
+    if not (are_bytes or _are_small_words(graph, call, x, w)):
         return None
     if name == "matmul":
         if x.values.ty.ndim - 1 in x.varying_axes or w.values.ty.ndim - 2 in w.varying_axes:
@@ -159,7 +163,12 @@ def sum_in_integers(graph: Graph, call: relax.Call) -> relax.Expr | None:
         if integers.is_depthwise(call) and _are_equal(x.scale, one) and _are_equal(w.scale, one):
             return None  # these are the sums already
     layer = ex.recall(call, x.values, w.values)
-    sums = integers.integer_sums(graph, graph.node, layer, x.zero_point, w.zero_point)
+    if are_bytes:
+        sums = integers.integer_sums(graph, graph.node, layer, x.zero_point, w.zero_point)
+    else:
+        sums = graph.emit(
+            ex.recall(layer, *layer.args, out_dtype=tvm.DataType("int32")), graph.node
+        )
     x_scale, w_scale = (op.astype(scale, "float32") for scale in (x.scale, w_scale))
     zero = ex.constant(0, "int32")
     if ex.is_scalar(x.scale):
@@ -167,6 +176,40 @@ def sum_in_integers(graph: Graph, call: relax.Call) -> relax.Expr | None:
     else:
         y = op.multiply(dequantize_linear(sums, w_scale, zero), x_scale)
     return op.astype(y, ex.dtype_of(call))
+
+
+def _are_small_words(graph: Graph, layer: relax.Call, x: Quantized, w: Quantized) -> bool:
+    """Whether `x` is clipped so narrowly that 32 bits hold every sum with these weights."""
+    zero, one = ex.constant(0, "int16"), ex.constant(1, "float32")
+    rounding = graph.producer(x.values, "quantize_linear")
+    if rounding is None or not all(map(_are_equal, rounding.args[1:], (one, zero))):
+        return False
+    upper = graph.producer(rounding.args[0], "minimum")
+    lower = None if upper is None else graph.producer(upper.args[0], "maximum")
+    if upper is None or lower is None or {ex.dtype_of(q.values) for q in (x, w)} != {"int16"}:
+        return False
+    constants = lower.args[1], upper.args[1], w.values
+    if not all(map(ex.is_constant, constants)):
+        return False
+    if not (_are_equal(x.zero_point, zero) and _are_equal(w.zero_point, zero)):
+        return False
+    low, high, weights = (np.abs(ex.array_of(c), dtype=np.float32) for c in constants)
+    summed = -2 if ex.operator(layer) == "matmul" else tuple(range(1, weights.ndim))
+    largest_sum = weights.sum(summed, dtype=float).max() * np.ceil(max(low.max(), high.max()))
+    return bool(largest_sum < 2**31)
+
+
+def sum_bfloat16(graph: Graph, call: relax.Call) -> relax.Expr | None:
+    """A contraction of two operands that are only widened reads them as they are stored."""
+    if ex.operator(call) not in {"matmul", *CONVOLUTIONS}:
+        return None
+    operands = [q for operand in call.args if (q := _dequantized(graph, operand))]
+    neutral = ex.constant(1, "float32"), ex.constant(0, "bfloat16")
+    if [ex.dtype_of(q.values) for q in operands] != ["bfloat16"] * 2:
+        return None
+    if not all(all(map(_are_equal, q[1:], neutral)) for q in operands):
+        return None
+    return ex.recall(call, *(q.values for q in operands), out_dtype=tvm.DataType("float32"))
 
 
 def scale_once(graph: Graph, call: relax.Call) -> relax.Expr | None:
@@ -203,7 +246,8 @@ def pack_nibbles(graph: Graph, call: relax.Call) -> relax.Expr | None:
         return None
     weight = Quantized(*call.args)
     values = ex.array_of(weight.values)
-    if values.size < _FEWEST_NIBBLES or not ex.is_constant(weight.zero_point):
+    is_large = values.size >= _FEWEST_NIBBLES
+    if not (is_large and ex.is_constant(weight.zero_point)) or ex.is_float(weight.values):
         return None
     lowest = min(int(values.min()), 0)
     varying = weight.varying_axes

@@ -59,6 +59,8 @@ def _elementwise(name: str, formula: Callable[..., tirx.Expr], typed_like: int) 
 
 
 def _requantize(dtype: str, steps: tirx.Expr, zero_point: tirx.Expr) -> tirx.Expr:
+    if dtype == "bfloat16":  # it has no steps, and is only rounded
+        return (steps.astype("float32") + zero_point.astype("float32")).astype(dtype)
     lowest, highest = (tirx.const(n, "float32") for n in (np.iinfo(dtype).min, np.iinfo(dtype).max))
     # TVM's `round` takes a tie to even, and unlike its `nearbyint` it runs in vectors.
     shifted = tirx.round(steps.astype("float32")) + zero_point.astype("float32")
@@ -190,7 +192,7 @@ def stays_stored(call: relax.Call) -> bool:
 
 
 def widens(call: relax.Expr) -> bool:
-    """Whether it makes wider values of narrow integers."""
+    """Whether it makes wider values of narrow ones."""
     if ex.operator(call) not in ("dequantize_linear", "nibbles"):
         return False
-    return ex.dtype_of(call.args[0]).endswith(("int8", "int16"))
+    return ex.dtype_of(call.args[0]).endswith(("int8", "int16", "bfloat16"))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 import zipfile
 import zlib
@@ -46,6 +47,11 @@ class Samples:
         for place, source in self._sources.items():
             arrays = _read(source) if isinstance(source, Path) else source
             yield place, self._checked(arrays, place)
+
+    def picked(self, positions: Iterable[int]) -> Samples:
+        subset, sources = copy.copy(self), list(self._sources.items())
+        subset._sources = dict(sources[position] for position in positions)
+        return subset
 
     def _checked(self, arrays: Any, place: str) -> Sample:
         names = ", ".join(self._inputs) or "none"

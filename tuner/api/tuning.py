@@ -52,6 +52,7 @@ def tune(
     shapes: Mapping[str, Sequence[Any]] | None = None,
     axes: Mapping[str, Any] | None = None,
     samples: Any = None,
+    tolerance: float | None = None,
 ) -> Result:
     """Search for fast schedules, and keep every trial in `db`.
 
@@ -59,13 +60,15 @@ def tune(
     run stops after `time_s` or `trials` new trials, whichever comes first; with neither, after
     60 s. `exact` allows only reorderings of the arithmetic. `scheduler` is the address or the
     `Client` of a Dask cluster, and `cpu` picks one kind of its workers. `shapes`, `axes` and
-    `samples` describe the inputs of an ONNX file, as for `load_tasks`.
+    `samples` describe the inputs of an ONNX file, as for `load_tasks`. With a `tolerance`, the
+    run also chooses a number format for each of its layers.
     """
     source = os.fspath(work) if isinstance(work, str | os.PathLike) else "Python"
     settings = Settings(
         time_s=time_s, trials=trials, seed=seed, strategy=strategy, exact=exact, source=source
     )
-    inputs = {"shapes": shapes or None, "axes": axes or None, "samples": samples}
+    inputs: dict[str, Any] = {"shapes": shapes or None, "axes": axes or None}
+    inputs |= {"samples": samples, "tolerance": tolerance}
     given = {name: value for name, value in inputs.items() if value is not None}
     result = run(lambda: tasks_of(work, **given), settings, db, threads, scheduler, cpu)
     if result.ended_by == "interrupt":
@@ -98,27 +101,40 @@ def run(
             import_tvm_alone()
             import database
             from tasks.task import merge
-            from tuner.search.loop import Loop
+            from tuner.search.loop import Loop, Parts
 
-        doing = "opening the database"
+        def survey(tasks: Sequence[Task], share: Settings) -> Result:
+            loop = Loop(tasks, share, store, runner, on_change, Parts(confirms=False))
+            with _interrupting(loop), _young_garbage_only():
+                return loop.run()
+
+        doing, tolerant = "opening the database", None
         try:
             with _time_limit(settings):
                 database.check_writable(db)
                 doing = "meeting the cluster's workers"
                 runner = local or closing(_cluster(scheduler, threads, cpu))
                 doing = "loading the tasks"
-                if not (tasks := merge(load())):
+                if not (tasks := merge(loaded := load())):
                     raise InputError("there is nothing to tune; give at least one task.")
                 check_size(tasks)
                 doing = "reading the database"
                 store = stack.enter_context(database.Store(db, create=True))
-                loop = Loop(tasks, settings, store, runner, on_change)
+                if any(task.tolerant_model for task in loaded):
+                    from tuner.api.precision import TolerantRun
+
+                    doing = "choosing the layers' formats"
+                    tolerant = TolerantRun(loaded, settings, store, runner.cpu)
+                    if (surveyed := tolerant.survey(survey)).ended_by == "interrupt":
+                        return surveyed
+                    tasks, rest = tolerant.choose()
+                loop = Loop(tasks, rest if tolerant else settings, store, runner, on_change)
         except _OutOfTime:
             log.warning("the time ran out while %s; give the run more.", doing)
             wall_s = time.monotonic() - settings.started_s
             return Result([], wall_s, "time", None, dict.fromkeys(PHASES, 0.0))
         with _interrupting(loop), _young_garbage_only():
-            result = loop.run()
+            result = tolerant.whole(loop.run()) if tolerant else loop.run()
     for task_result in result.tasks:
         if task_result.failure and result.ended_by != "interrupt":
             log.warning("%s has no kernel: %s", task_result.name, task_result.failure)

@@ -19,8 +19,14 @@ from tuner.measure.startup import import_tvm_alone
 if TYPE_CHECKING:
     from tuner.model.compiler import Compiled
 
-# Adds the parameters ``targets`` and ``fallback``.
+# Adds the parameters ``tolerance``, ``targets`` and ``fallback``.
 library_options = together(
+    click.option(
+        "--tolerance",
+        type=float,
+        metavar="0.01",
+        help="Run layers in narrower number formats, as far as this relative error allows.",
+    ),
     click.option(
         "--target",
         "targets",
@@ -63,6 +69,7 @@ def compile(
     samples: str | None,
     threads: int | None,
     machine: str | None,
+    tolerance: float | None,
     targets: tuple[str, ...],
     fallback: bool,
     exact: bool,
@@ -83,7 +90,9 @@ def compile(
     if click.get_current_context().get_parameter_source("location") is not ParameterSource.DEFAULT:
         Store(location).close()
     compiler = Compiler(location, threads, machine, exact, targets or ["native"])
-    source = read_onnx(model, shapes, axes=axes, samples=samples, fallback=fallback)
+    source = read_onnx(
+        model, shapes, axes=axes, samples=samples, fallback=fallback, tolerance=tolerance
+    )
     compiled = compiler.compile_onnx(source)
     summary = write_library(compiled, output)
     if profile:
@@ -122,8 +131,17 @@ def write_library(compiled: Compiled, output: Path) -> list[str]:
             f"{pieces} piece{'s' * (pieces > 1)}, because of {source.reasons()}.",
             "So the library needs Python and onnxruntime.",
         ]
-    if compiled.checked_on is not None:
-        inputs = "drawn inputs" if source.samples is None else "your samples"
+    inputs = "drawn inputs" if source.samples is None else "your samples"
+    if precision := compiled.precision:
+        from tuner.model.precision.decision import format_lines
+
+        count = f"{precision['measured_on']}{' of' * (source.samples is not None)}"
+        lines += [
+            *format_lines(precision["formats"]),
+            f"Error: {precision['error']:.2g} for a tolerance of {precision['tolerance']:g}, "
+            f"against ONNX Runtime on {count} {inputs}.",
+        ]
+    elif compiled.checked_on is not None:
         lines.append(f"Checked against ONNX Runtime, on {inputs}.")
     return [
         *lines,

@@ -49,8 +49,8 @@ def progress() -> Iterator[Callable[[Loop], None]]:
     )
 
     def on_change(loop: Loop) -> None:
-        nonlocal shown_s
-        if loop.elapsed_s < shown_s + (_REDRAW_S if is_live else _LOG_S):
+        nonlocal shown_s  # after a survey, the time starts again
+        if shown_s <= loop.elapsed_s < shown_s + (_REDRAW_S if is_live else _LOG_S):
             return
         shown_s = loop.elapsed_s
         tasks = [state.result(state.progress.latency_s) for state in loop.tasks]
@@ -158,6 +158,8 @@ def _usage(
     is_cold = all(task.task.cache == "cold" for task in result.tasks)
     if is_cold and not source.lower().endswith(".py"):
         flags = input_flags(*map(source_options.get, ("axes", "shapes", "samples")))
+        if tolerance := source_options.get("tolerance"):
+            flags += ["--tolerance", str(tolerance)]
         command = _compile_command(source, flags, label, **lookup_options)
         lines = ["Build the model into one library:", f"  {command}"]
     else:

@@ -105,6 +105,7 @@ def run(
     scheduler: str | None,
     cpu: str | None,
     output: Path | None,
+    tolerance: float | None,
     targets: tuple[str, ...],
     fallback: bool,
     as_json: bool,
@@ -130,7 +131,7 @@ def run(
     from tuner.cli import display
 
     options: dict[str, Any] = {"batch": batch, "dtype": dtype, "layout": layout}
-    options |= {"shapes": shapes, "axes": axes, "samples": samples}
+    options |= {"shapes": shapes, "axes": axes, "samples": samples, "tolerance": tolerance}
     model: OnnxSource | None = None
     compiler: Compiler | None = None
 
@@ -196,6 +197,8 @@ def _compile(
         "model_latency_s": figures.get("latency_s"),
         "onnxruntime_latency_s": figures.get("onnxruntime_latency_s"),
         "difference": difference if math.isfinite(difference) else None,
+        "error": compiled.model.error,
+        "formats": compiled.precision and compiled.precision["formats"],
     }
 
 

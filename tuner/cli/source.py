@@ -78,7 +78,7 @@ input_options = together(
     click.option(
         "--samples",
         metavar="PATH",
-        help="Real inputs to check an ONNX model on: an .npz file, or a folder of them.",
+        help="Real inputs to check and calibrate an ONNX model on: an .npz file, or a folder.",
     ),
 )
 

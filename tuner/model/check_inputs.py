@@ -46,7 +46,9 @@ def other_sizes(cut: Cut) -> Iterator[dict[str, int]]:
             yield sizes
 
 
-def drawn_inputs(cut: Cut, file: Reference, sizes: Mapping[str, int] | None = None) -> Sample:
+def drawn_inputs(
+    cut: Cut, file: Reference, sizes: Mapping[str, int] | None = None, seed: int = 0
+) -> Sample:
     """The most varied that ONNX Runtime takes, and if possible gives no NaN for."""
     whole = cut.whole
     sizes = sizes or {str(axis): axis.range.typical for axis in whole.axes}
@@ -56,7 +58,7 @@ def drawn_inputs(cut: Cut, file: Reference, sizes: Mapping[str, int] | None = No
     masks |= {name for name in whole.inputs if "mask" in name.lower()}
     accepted, reasons = [], []
     for style in _STYLES:
-        rng, inputs = np.random.default_rng(0), {}
+        rng, inputs = np.random.default_rng(seed), {}
         for name, ty in whole.inputs.items():
             declared, kind = whole.described(ty)
             shape, dtype = tuple(value_of(n, sizes) for n in declared or ()), numpy_dtype(kind)

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import logging
 import os
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
 
 import tvm
 from tvm import relax
 
+import database
 from space.cpu import Cpu, detect
 from space.program import Program
 from tasks.graph.extraction import tasks_by_result
@@ -30,6 +32,10 @@ from tuner.runtime import host
 from tuner.runtime.library import Library
 from tuner.runtime.model import Model
 
+if TYPE_CHECKING:
+    from tuner.model.check import Check
+    from tuner.model.trial_builds import TrialBuilder
+
 log = logging.getLogger("tuner")
 
 
@@ -45,6 +51,7 @@ def compile_model(
     samples: Any = None,
     fallback: bool = True,
     targets: Iterable[str] = (NATIVE,),
+    tolerance: float | None = None,
 ) -> Model:
     """Builds an ONNX file, or a Relax module's `main`, from the best records in `db`.
 
@@ -53,11 +60,14 @@ def compile_model(
     each of `targets`, and picks one when it is loaded.
 
     An ONNX model is compared with ONNX Runtime, on `samples` or else on drawn inputs. Nodes that
-    disagree or do not compile run in ONNX Runtime; without `fallback`, they are refused.
+    disagree or do not compile run in ONNX Runtime; without `fallback`, they are refused. With a
+    `tolerance`, layers run in narrower number formats as far as that relative error allows.
     """
     compiler = Compiler(db, threads, machine, exact, targets)
     if isinstance(source, str | os.PathLike):
-        read = read_onnx(source, shapes, axes=axes, samples=samples, fallback=fallback)
+        read = read_onnx(
+            source, shapes, axes=axes, samples=samples, fallback=fallback, tolerance=tolerance
+        )
         return compiler.compile_onnx(read).model
     if not isinstance(source, tvm.IRModule):
         raise InputError(
@@ -70,6 +80,8 @@ def compile_model(
         )
     if samples is not None:
         raise InputError("samples is for ONNX files, which can be checked on them; leave it out.")
+    if tolerance is not None:
+        raise InputError("tolerance is for ONNX files, which give it a reference; leave it out.")
     return compiler.compile_relax(source)
 
 
@@ -79,6 +91,15 @@ class Compiled:
     source: OnnxSource  # with the nodes that failed the check among those that fall back
     checked_on: Sample | None  # one set of inputs; None if the model is unchecked
     runs_here: bool
+    precision: Mapping[str, Any] | None = None  # with a tolerance, what the manifest says of it
+
+
+@dataclass(frozen=True)
+class _Built:
+    source: OnnxSource
+    contents: Contents
+    library: Library | None  # None if it cannot run on this machine
+    builder: TrialBuilder
 
 
 class Compiler:
@@ -99,6 +120,7 @@ class Compiler:
         self._choose = functools.partial(
             choose_programs, db=db, threads=threads, machine=machine, exact=exact
         )
+        self._db, self._machine, self._exact = db, machine, exact
         self._chosen: dict[Cpu, dict[str, Program]] = {}
         self._objects = Objects()
         # The one whose code the library picks on this machine.
@@ -114,25 +136,72 @@ class Compiler:
         return self._model(contents, contents.load() if self._local_cpu else None)
 
     def compile_onnx(self, source: OnnxSource) -> Compiled:
-        """Builds and checks, until every node that disagrees has fallen back."""
-        from tasks.graph.pieces import listed  # these need the optional onnx package
-        from tuner.model.check import Check
-        from tuner.model.trial_builds import TrialBuilder
+        if source.tolerance is not None:
+            return self._within_tolerance(source)
+        from tuner.model.check import Check  # it needs the optional onnx package
 
         check = Check(source)
+        built = self._checked(source, check)
+        model = self._model(built.contents, built.library)
+        return Compiled(model, built.source, check.example, built.library is not None)
+
+    def _within_tolerance(self, source: OnnxSource) -> Compiled:
+        from tuner.model.check import Check
+        from tuner.model.precision.layers import float_outputs
+        from tuner.model.precision.promise import keep_promise
+        from tuner.model.precision.timings import Timings
+        from tuner.model.precision.trade import Trade
+
+        def kept(built: _Built) -> Model:
+            builds[:] = [built]
+            contents = built.contents if built.library else built.builder.whole(built.source.cut)
+            return Model.from_library(built.library or contents.load(), contents.manifest)
+
+        source.check_exact(self._exact)
+        if len(float_outputs(source.cut)) < len(source.cut.whole.outputs):
+            # The error says nothing of the other outputs, so their nodes are checked in float32.
+            source = self._checked(source, Check(source), is_trial=True).source
+        builds: list[_Built] = []
+        with database.open_existing(self._db) or contextlib.nullcontext() as store:
+            timings = Timings(store, self._local_cpu or self._cpus[0], self._machine)
+            trade = Trade(source, self._cpus, timings)
+            precision = keep_promise(
+                trade,
+                build=lambda narrowed: kept(self._build(narrowed)),
+                build_float32=lambda plain: kept(self._checked(plain, Check(plain))),
+            )
+        (built,) = builds
+        manifest = {**built.contents.manifest, "precision": precision}
+        model = self._model(replace(built.contents, manifest=manifest), built.library)
+        runs_here = built.library is not None
+        return Compiled(model, built.source, trade.accuracy.example, runs_here, precision)
+
+    def _checked(self, source: OnnxSource, check: Check, is_trial: bool = False) -> _Built:
+        """Builds and checks, until every node that disagrees has fallen back."""
+        from tasks.graph.pieces import listed
+
         while True:
-            tasks = [task for piece in source.cut.pieces for task in piece.tasks.values()]
-            programs = self._programs(tasks, source.path)
-            contents = cut_contents(source.cut, programs, self._objects)
-            library = contents.load() if self._local_cpu else None
-            cpu = self._local_cpu or detect(self._cpus[0].threads)
-            builder = TrialBuilder(cpu, programs.get(cpu, {}), self._objects)
-            if not (faults := check.faults(source.cut, builder, contents, library)):
-                break
+            built = self._build(source, is_trial)
+            faults = check.faults(source.cut, built.builder, built.contents, built.library)
+            if not faults:
+                return built
             source = source.without(faults)
             log.warning("%s, %s; ONNX Runtime runs this instead.", source.path, listed(faults))
-        model = self._model(contents, library)
-        return Compiled(model, source, check.example, runs_here=library is not None)
+
+    def _build(self, source: OnnxSource, is_trial: bool = False) -> _Built:
+        """A trial is for this machine, and needs no records."""
+        from tuner.model.trial_builds import TrialBuilder
+
+        cpu = self._local_cpu or detect(self._cpus[0].threads)
+        if is_trial:
+            builder = TrialBuilder(cpu, {}, self._objects)
+            contents = builder.whole(source.cut)
+            return _Built(source, contents, contents.load(), builder)
+        tasks = [task for piece in source.cut.pieces for task in piece.tasks.values()]
+        programs = self._programs(tasks, source.path)
+        contents = cut_contents(source.cut, programs, self._objects)
+        builder = TrialBuilder(cpu, programs.get(cpu, {}), self._objects)
+        return _Built(source, contents, contents.load() if self._local_cpu else None, builder)
 
     def _programs(self, tasks: Sequence[Task], path: Location | None = None) -> ProgramsByCpu:
         """Only the first call warns. Later ones meet kernels that no tuning could have seen."""

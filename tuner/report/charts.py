@@ -54,6 +54,29 @@ def ranks(model: Model) -> Markup | None:
     return _svg(_draw_ranks, model) if len(model.ranks) else None
 
 
+def trade(model: Model) -> Markup | None:
+    has_curve = model.decision and model.decision.curve
+    return _svg(_draw_trade, model) if has_curve and model.latency_s else None
+
+
+def _draw_trade(axes: Axes, model: Model) -> None:
+    decision = model.decision
+    assert decision is not None
+    scale, unit = time_unit(model.latency_s)
+    points = sorted((p.error, (model.latency_s + p.extra_s) * scale) for p in decision.curve)
+    axes.plot(*np.array(points).T, "o-", color=_BLUE, linewidth=1.8, markersize=3)
+    float32 = (model.latency_s + decision.float32_extra_s) * scale
+    axes.axhline(float32, color=_INK, linewidth=0.8, linestyle="--")
+    axes.annotate("float32", (points[0][0], float32), (0, 4), textcoords="offset points")
+    axes.axvline(decision.tolerance, color=_FAINT, linewidth=0.7, linestyle=":")
+    if decision.error:
+        axes.plot(decision.error, model.latency_s * scale, "o", color=_ORANGE, markersize=6)
+    axes.set(xscale="log", ylim=(0, float32 * 1.15), xlabel="error", ylabel=f"latency, {unit}")
+    axes.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
+    axes.xaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
+    axes.xaxis.set_minor_locator(NullLocator())
+
+
 def _draw_progress(axes: Axes, model: Model) -> None:
     scale, unit = time_unit(model.latency_s)
     end_s, final = model.tuning_s, model.latency_s * scale

@@ -10,6 +10,7 @@ from functools import cached_property
 import numpy as np
 
 from database import Machine, Record, Run, Store
+from tuner.model.precision.decision import SURVEY, Decision, decisions_of
 
 _FEWEST_TO_RANK = 4
 
@@ -116,6 +117,12 @@ class Model:
         return curve
 
     @cached_property
+    def decision(self) -> Decision | None:
+        """The formats that a tolerance chose, if the run tuned one such model."""
+        decisions = decisions_of(self.run)
+        return decisions[0] if len(decisions) == 1 else None
+
+    @cached_property
     def ranks(self) -> np.ndarray:
         """A row a trial: its predicted and its measured place in its task, from 0 (best) to 1."""
         places = [np.empty((0, 2))]
@@ -161,7 +168,12 @@ def gather(store: Store, source: str, limit: int) -> tuple[list[Model], int]:
 
 
 def _latest_of_each_model(runs: list[Run]) -> list[Run]:
-    """Newest first. A run over some of a source's tasks, as with --only, is no model of its own."""
+    """Newest first. A run over some of a source's tasks, as with --only, is no model of its own.
+
+    Nor is a survey of formats, once a run has gone on from it.
+    """
+    last = {run.source: run for run in runs}
+    runs = [run for run in runs if not run.settings.get(SURVEY) or run is last[run.source]]
     latest = {
         (run.source, frozenset((task.workload, task.machine) for task in run.tasks)): run
         for run in runs

@@ -103,6 +103,11 @@ class Model:
         """The names of the nodes that ONNX Runtime runs."""
         return tuple(self._manifest.get("fallback_nodes", ()))
 
+    @property
+    def error(self) -> float | None:
+        """From the float32 model, as measured on held-out samples. None without a tolerance."""
+        return self._manifest.get("precision", {}).get("error")
+
     def __call__(
         self, inputs: Mapping[str, Any] | None = None, /, **named: Any
     ) -> list[np.ndarray]:
@@ -120,10 +125,15 @@ class Model:
         for step_seconds in calls_s:
             run(given, step_seconds, sizes)
         steps_s = np.median(calls_s[1:], axis=0).tolist()  # the first call warms up
+        formats = self._manifest.get("precision", {}).get("formats", {})
         return Profile(
             tuple(
                 LayerTime(
-                    x["name"], x["task"], evaluate(x["flops"], dict(sizes)), steps_s[x["step"]]
+                    x["name"],
+                    x["task"],
+                    evaluate(x["flops"], dict(sizes)),
+                    steps_s[x["step"]],
+                    formats.get(x["name"]),
                 )
                 for x in self._manifest["layers"]
             ),

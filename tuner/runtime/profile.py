@@ -13,6 +13,7 @@ class LayerTime:
     task: str  # as tuning calls its kernel
     flops: int
     latency_s: float
+    format: str | None = None  # its number format, where a tolerance chose one
 
 
 @dataclass(frozen=True)
@@ -28,11 +29,13 @@ class Profile:
 
     def __str__(self) -> str:
         total = LayerTime("total", "", sum(layer.flops for layer in self.layers), self.latency_s)
-        header, rows = ("layer", "task", "ms", "share", "GFLOPS"), []
+        formats = int(any(layer.format for layer in self.layers))  # columns
+        figures, rows = ("ms", "share", "GFLOPS"), []
         for layer in (*self.layers, total):
             share = f"{layer.latency_s / total.latency_s:.1%}" if total.latency_s else "-"
             speed = f"{layer.flops / layer.latency_s / 1e9:.0f}" if layer.flops else "-"
-            rows.append((layer.name, layer.task, f"{layer.latency_s * 1e3:.3f}", share, speed))
-        table = format_table(header, rows, right_aligned=header[2:])
+            words = layer.name, layer.task, *[layer.format or ""] * formats
+            rows.append((*words, f"{layer.latency_s * 1e3:.3f}", share, speed))
+        table = format_table(("layer", "task", *["format"] * formats, *figures), rows, figures)
         sizes = ", ".join(f"{name} = {size}" for name, size in self.sizes.items())
         return f"At {sizes}:\n{table}" if sizes else table

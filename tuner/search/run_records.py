@@ -31,7 +31,7 @@ class RunRecords:
         self, store: database.Store, settings: Settings, states: Sequence[TaskState], cpu: Cpu
     ) -> None:
         self._store, self._exact = store, settings.exact
-        chosen = {name: getattr(settings, name) for name in _STORED_SETTINGS}
+        chosen = {name: getattr(settings, name) for name in _STORED_SETTINGS} | dict(settings.notes)
         versions = version("tensor-tuner"), tvm.__version__
         tasks = [_described(state, cpu) for state in states]
         self._run_id = store.start_run(database.RunInfo(settings.source, chosen, *versions, tasks))

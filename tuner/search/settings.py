@@ -5,7 +5,9 @@ from __future__ import annotations
 import math
 import numbers
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from tuner.errors import InputError
 
@@ -22,6 +24,7 @@ class Settings:
     strategy: str = "model"
     exact: bool = False
     source: str = "Python"
+    notes: Mapping[str, Any] = field(default_factory=dict)  # stored among the run's settings
     started_s: float = field(default_factory=time.monotonic)  # the budget counts from here
 
     def __post_init__(self) -> None:

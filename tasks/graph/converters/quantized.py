@@ -95,7 +95,7 @@ def _quantize(node: Node) -> relax.Expr:
     if (wanted not in _QUANTIZED and not node.has(2)) or node.attribute("precision", 0) > 1:
         raise NotImplementedError("its output_dtype or precision is not supported")
     zero_point = node.input(2) if node.has(2) else ex.constant(0, _QUANTIZED[wanted])
-    if ex.dtype_of(zero_point) not in _QUANTIZED.values():
+    if ex.dtype_of(zero_point) not in (*_QUANTIZED.values(), "bfloat16"):
         raise NotImplementedError(f"it gives {ex.dtype_of(zero_point)}")
     return _by_axis_or_blocks(node, quantize_linear, x, scale, zero_point)
 
