@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test test-lowest check bench ranker
+.PHONY: install torch demo test test-lowest check bench ranker
 
 install: $(INSTALLED)
 
@@ -12,6 +12,10 @@ $(INSTALLED): pyproject.toml constraints.txt
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode \
 		--constraint constraints.txt --editable '.[onnx,dask,postgres,bench,dev]'
 	touch $@
+
+# For the tests of PyTorch, which are skipped without it. The CPU build is enough.
+torch: $(INSTALLED)
+	$(BIN)/pip install --quiet --constraint constraints.txt torch==2.13.0
 
 demo: $(INSTALLED)
 	$(BIN)/tune resnet50 --time 60s --db tuning.db

@@ -187,8 +187,7 @@ def built(files: Files, seconds: int, db: Path, folder: Path) -> Model:
 def is_accurate(model: Model, files: Files) -> bool:
     """Against ONNX Runtime with its optimisations off and its integer sums exact."""
     file = onnx.load(files.model)
-    types = {x.name: x.type for x in file.graph.input if x.name in files.inputs}
-    reference = Reference(whole_of(file, types))
+    reference = Reference(whole_of(file, {name: x.shape for name, x in files.inputs.items()}))
     ours, theirs = model(files.inputs), list(reference(files.inputs).values())
     if files.in_floats is None:
         error = max(

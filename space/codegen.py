@@ -75,6 +75,7 @@ def _loop_passes() -> tvm.transform.Pass:
             tirx.transform.StmtSimplify(),
             tirx.transform.FlattenBuffer(),
             tirx.transform.BF16ComputeLegalize(),
+            tirx.transform.ConvertSSA(),  # rounding to bfloat16 repeats its operand, with any Let
             tirx.transform.NarrowDataType(32),
             tirx.transform.VectorizeLoop(),
             tirx.transform.UnrollLoop(),

@@ -1,4 +1,4 @@
-"""From a SOURCE (a built-in model, a layer list, an ONNX file or a Python file) to its tasks."""
+"""From a SOURCE (a built-in model, a layer list, a model's file or a Python file) to its tasks."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from tasks.task import Task, merge
 from tuner.errors import InputError
 
 if TYPE_CHECKING:
-    from tasks.graph.onnx_source import OnnxSource
+    from tasks.graph.reading import ModelSource
 
 Source = str | os.PathLike[str]
 
@@ -28,7 +28,7 @@ _ONNX_TAG = b"\x08"
 
 
 def load_tasks(
-    source: Source,
+    source: Any,
     batch: int | None = None,
     dtype: str | None = None,
     layout: str | None = None,
@@ -39,17 +39,17 @@ def load_tasks(
     samples: Any = None,
     tolerance: float | None = None,
 ) -> list[Task]:
-    """The tasks of a built-in model or a file, equal layers merged.
+    """The tasks of a built-in model, a file or an ExportedProgram, equal layers merged.
 
     ``batch``, ``dtype`` and ``layout`` replace what a built-in model or a layer list says.
-    ``axes`` and ``shapes`` fix an ONNX model's inputs, and ``samples`` are real ones. Each is
+    ``axes`` and ``shapes`` size a model's inputs, and ``samples`` are real ones. Each is
     refused where it has no meaning. ``only`` is a glob that keeps the tasks whose names it matches.
     With a ``tolerance`` they are still the float32 kernels, which `tune` replaces as it chooses.
     """
     kind = _kind(source)
-    if kind == "onnx":
+    if kind == "model":
         options = {"axes": axes, "samples": samples, "tolerance": tolerance}
-        model = load_onnx(source, batch, dtype, layout, shapes, **options)
+        model = load_model(source, batch, dtype, layout, shapes, **options)
         return only_matching(model.tasks(), only)
     refuse_model_options(source, axis=axes or None, samples=samples, tolerance=tolerance)
     if kind == "layers":
@@ -60,24 +60,27 @@ def load_tasks(
     return only_matching(merge(python_tasks(Path(source))), only)
 
 
-def load_onnx(
-    source: Source,
+def load_model(
+    source: Any,
     batch: int | None = None,
     dtype: str | None = None,
     layout: str | None = None,
     shapes: Mapping[str, Sequence[Any]] | None = None,
     **options: Any,
-) -> OnnxSource:
+) -> ModelSource:
     """For a SOURCE that is to be compiled too."""
-    if _kind(source) != "onnx":
+    if _kind(source) != "model":
         raise InputError(
-            f"{source}: -o, --target and --no-fallback are for an ONNX file; leave them out."
+            f"{source}: -o, --target and --no-fallback are for an ONNX or a .pt2 file; leave "
+            "them out."
         )
-    reason = "an ONNX file, whose graph decides that (--axis or --shape sets an input's size)"
-    _refuse(source, reason, batch=batch, dtype=dtype, layout=layout)
-    from tasks.graph.onnx_source import read_onnx  # the other sources do without Relax
+    reason = "a model, whose graph decides that (--axis or --shape sets an input's size)"
+    is_path = isinstance(source, str | os.PathLike)
+    label = source if is_path else "the exported program"
+    _refuse(label, reason, batch=batch, dtype=dtype, layout=layout)
+    from tasks.graph.reading import read_model  # the other sources do without Relax
 
-    return read_onnx(Path(source), shapes, **options)
+    return read_model(Path(source) if is_path else source, shapes, **options)
 
 
 def only_matching(tasks: Sequence[Task], only: str | None) -> list[Task]:
@@ -86,7 +89,7 @@ def only_matching(tasks: Sequence[Task], only: str | None) -> list[Task]:
 
 
 def refuse_model_options(source: Source, **options: object) -> None:
-    _refuse(source, "anything but an ONNX file", **options)
+    _refuse(source, "anything but an ONNX or a .pt2 file", **options)
 
 
 def load_layers(
@@ -113,9 +116,15 @@ def _is_built_in(source: Source) -> bool:
     return isinstance(source, str) and source in MODELS
 
 
-def _kind(source: Source) -> str:
+def _kind(source: Any) -> str:
     if _is_built_in(source):
         return "layers"
+    if not isinstance(source, str | os.PathLike):
+        from tasks.graph.pytorch import is_program
+
+        if is_program(source):
+            return "model"
+        raise InputError(f"source is a {type(source).__name__}; pass a name or a file's path.")
     path = Path(source)
     if not os.path.exists(path):
         close = difflib.get_close_matches(str(source).lower(), MODELS, n=1)
@@ -126,8 +135,8 @@ def _kind(source: Source) -> str:
         )
     suffix = path.suffix.lower()
     # A pipe can be read only once, so it is left whole for the layer-list reader.
-    if suffix == ".onnx" or (path.is_file() and read_bytes(path, 1) == _ONNX_TAG):
-        return "onnx"
+    if suffix in (".onnx", ".pt2") or (path.is_file() and read_bytes(path, 1) == _ONNX_TAG):
+        return "model"
     return "python" if suffix == ".py" else "layers"
 
 

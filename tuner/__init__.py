@@ -17,11 +17,11 @@ if TYPE_CHECKING:
     from database import DatabaseError
     from tasks.sources import load_tasks
     from tasks.task import Task
+    from tuner.api.compiling import compile_model
     from tuner.api.records import Database, Record
     from tuner.api.tuning import tune
     from tuner.errors import InputError
     from tuner.model.apply import ApplyDatabase
-    from tuner.model.compiler import compile_model
     from tuner.model.kernels import compile
     from tuner.runtime.kernel import Kernel
     from tuner.runtime.loading import load
@@ -48,7 +48,7 @@ _HOMES = {
     "tasks.task": ("Task",),
     "tuner.api.tuning": ("tune",),
     "tuner.model.apply": ("ApplyDatabase",),
-    "tuner.model.compiler": ("compile_model",),
+    "tuner.api.compiling": ("compile_model",),
     "tuner.model.kernels": ("compile",),
     "tuner.runtime.loading": ("load",),
     "tuner.api.records": ("Database", "Record"),
@@ -63,7 +63,9 @@ def __getattr__(name: str) -> Any:
         if name in names:
             if not module.startswith(("tuner.errors", "tuner.runtime")):  # these need no sibling
                 _refuse_shadows()
-            if module.startswith(("tasks", "tuner.model")):  # these import TVM
+            if module.startswith(
+                ("tasks", "tuner.model", "tuner.api.compiling")
+            ):  # these import TVM
                 importlib.import_module("tuner.measure.startup").import_tvm_alone()
             globals()[name] = getattr(importlib.import_module(module), name)
             return globals()[name]

@@ -1,5 +1,6 @@
 """From a whole network to its tasks.
 
+    pytorch                  a traced module is spelled as ONNX nodes
     onnx_file, onnx_import   an ONNX file becomes a Graph of Relax operators
     converters               the table of ONNX operators, and how each is spelled in Relax
     indexing                 gathers and scatters stay in bounds, and their indices are checked
@@ -12,7 +13,7 @@
     legalization             the few kernels that are ours and not TVM's
     extraction               a Task for each call of a PrimFunc
 
-Tuning and compiling both start from `onnx_source`, so they see the same workloads.
+Tuning and compiling both start from `reading`, so they see the same workloads.
 """
 
 from tasks.graph.extraction import relax_tasks

@@ -32,6 +32,7 @@ class OnnxSource:
     samples: Samples | None
     fallback: bool  # whether nodes may run in ONNX Runtime
     tolerance: float | None = None  # the error that narrower number formats may cause
+    is_file: bool = True  # or else `path` only names it
 
     @property
     def has_kernels(self) -> bool:
@@ -65,14 +66,15 @@ class OnnxSource:
     def without(self, refusals: Iterable[UnsupportedNode]) -> OnnxSource:
         """The same model, with these nodes left to ONNX Runtime too."""
         refused = [*self.cut.refusals.values(), *refusals]
-        source = _source(self.path, self.cut.whole, refused, self.samples, self.fallback)
-        return dataclasses.replace(source, tolerance=self.tolerance)
+        return dataclasses.replace(
+            self, cut=_cut(self.path, self.cut.whole, refused, self.fallback)
+        )
 
     def rewritten(self, whole: Part | None) -> OnnxSource:
         """With its tolerance spent on these other nodes, or else on none."""
-        if whole is None:
-            return dataclasses.replace(self, tolerance=None)
-        return _source(self.path, whole, self.cut.refusals.values(), self.samples, self.fallback)
+        refused = self.cut.refusals.values()
+        cut = self.cut if whole is None else _cut(self.path, whole, refused, self.fallback)
+        return dataclasses.replace(self, cut=cut, tolerance=None)
 
 
 def read_onnx(
@@ -96,13 +98,14 @@ def read_onnx(
             f"{path}: reading ONNX needs onnx and onnxruntime; install tensor-tuner with its extra "
             "`onnx`, as in pip install '.[onnx]'."
         ) from error
+    is_file = model is None
     model = load_model(path) if model is None else model
     given = input_shapes(model.graph, shapes or {}, axes or {}, path)
     with _located(path):
         whole = whole_of(model, given)
     if samples is not None:
         samples = Samples(samples, {x: whole.described(ty) for x, ty in whole.inputs.items()})
-    return dataclasses.replace(_source(path, whole, (), samples, fallback), tolerance=tolerance)
+    return OnnxSource(path, _cut(path, whole, (), fallback), samples, fallback, tolerance, is_file)
 
 
 def onnx_tasks(
@@ -119,23 +122,19 @@ def checked_tolerance(tolerance: Any) -> float | None:
     return tolerance and float(tolerance)
 
 
-def _source(
-    path: str | os.PathLike[str],
-    whole: Part,
-    refused: Iterable[UnsupportedNode],
-    samples: Samples | None,
-    fallback: bool,
-) -> OnnxSource:
-    from tasks.graph.pieces import cut
+def _cut(
+    path: str | os.PathLike[str], whole: Part, refused: Iterable[UnsupportedNode], fallback: bool
+) -> Cut:
+    from tasks.graph import pieces
 
     with _located(path):
-        source = OnnxSource(path, cut(whole, refused), samples, fallback)
-    if source.cut.fallback_nodes and not fallback:
+        cut = pieces.cut(whole, refused)
+    if cut.fallback_nodes and not fallback:
         raise InputError(
-            f"{path}, {source.reasons()}; replace these, or let ONNX Runtime run them by leaving "
-            "out --no-fallback (fallback=False)."
+            f"{path}, {pieces.listed(cut.refusals.values())}; replace these, or let ONNX Runtime "
+            "run them by leaving out --no-fallback (fallback=False)."
         )
-    return source
+    return cut
 
 
 @contextlib.contextmanager

@@ -17,7 +17,7 @@ from tasks.layers import Axis, Conv, Epilogue, Layer, Matmul, Pool, RowNorm
 from tasks.operators import layer_task
 from tasks.task import Task
 from tests.cases import CASES
-from tests.kernels import run, space_of
+from tests.kernels import elementwise, run, space_of
 from tuner.errors import InputError
 from tuner.measure.fixture import random_array
 from tuner.runtime import arrays
@@ -94,3 +94,12 @@ def test_a_random_config_of_each_case_matches_numpy(name):
     assert space.replay(Config.from_dict(candidate.config.to_dict())).config == candidate.config
     for out, expected in zip(run(space, candidate, *inputs), case.expected(*inputs), strict=True):
         np.testing.assert_allclose(out, expected, case.rtol, case.atol)
+
+
+@pytest.mark.parametrize("function", ["exp", "tanh", "sigmoid"])
+def test_an_approximation_can_be_rounded_to_bfloat16(function):
+    x = np.linspace(-3, 3, 67, dtype=np.float32)
+    space = space_of(elementwise((67,), lambda x: getattr(te, function)(x).astype("bfloat16")))
+    (out,) = run(space, space.decide(knobs.defaults), x)
+    expected = 1 / (1 + np.exp(-x)) if function == "sigmoid" else getattr(np, function)(x)
+    np.testing.assert_allclose(out.astype(np.float32), expected, rtol=2**-8, atol=1e-6)

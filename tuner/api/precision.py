@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 
 from database import Store
 from space.cpu import Cpu
+from tasks.graph.onnx_source import OnnxSource
 from tasks.task import Task, merge
 from tuner.errors import InputError
 from tuner.model.precision.decision import SETTING, SURVEY
@@ -24,15 +25,27 @@ _SURVEY_TRIALS = 5  # for each task, on average
 _ENOUGH_TRIALS = 2  # a task that has had these is not surveyed again
 
 
+def undecided(tasks: Sequence[Task], store: Store, cpu: Cpu) -> list[Task]:
+    """Those of the models with a tolerance for which no run has chosen the formats yet."""
+    timings = Timings(store, cpu)
+    models = [x for x in _models_of(tasks) if Trade(x, [cpu], timings).tuned_mix() is None]
+    return [task for model in models for task in model.tasks()]
+
+
+def _models_of(tasks: Sequence[Task]) -> list[OnnxSource]:
+    return list(
+        {id(t.tolerant_model): t.tolerant_model for t in tasks if t.tolerant_model}.values()
+    )
+
+
 class TolerantRun:
     """`tasks` has the float32 kernels of the models with a tolerance, and perhaps others."""
 
     def __init__(self, tasks: Sequence[Task], settings: Settings, store: Store, cpu: Cpu) -> None:
         self._settings, self._timings = settings, Timings(store, cpu)
         self._others = [task for task in tasks if task.tolerant_model is None]
-        models = {id(t.tolerant_model): t.tolerant_model for t in tasks if t.tolerant_model}
-        given = {task.key for task in tasks}
-        for model in models.values():
+        models, given = _models_of(tasks), {task.key for task in tasks}
+        for model in models:
             model.check_exact(settings.exact)
             if not given.issuperset(task.key for task in model.tasks()):
                 raise InputError(
@@ -40,7 +53,7 @@ class TolerantRun:
                     "tasks, with no --only."
                 )
         log.info("Measuring each layer's error in each format.")
-        self._trades = [Trade(model, [cpu], self._timings) for model in models.values()]
+        self._trades = [Trade(model, [cpu], self._timings) for model in models]
         self._surveyed = Result([], 0, "exhausted", None, {})
 
     def survey(self, run: Callable[[Sequence[Task], Settings], Result]) -> Result:

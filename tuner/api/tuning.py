@@ -60,7 +60,7 @@ def tune(
     run stops after `time_s` or `trials` new trials, whichever comes first; with neither, after
     60 s. `exact` allows only reorderings of the arithmetic. `scheduler` is the address or the
     `Client` of a Dask cluster, and `cpu` picks one kind of its workers. `shapes`, `axes` and
-    `samples` describe the inputs of an ONNX file, as for `load_tasks`. With a `tolerance`, the
+    `samples` describe the inputs of a model, as for `load_tasks`. With a `tolerance`, the
     run also chooses a number format for each of its layers.
     """
     source = os.fspath(work) if isinstance(work, str | os.PathLike) else "Python"
@@ -147,10 +147,10 @@ def tasks_of(work: Any, **inputs: Any) -> list[Task]:
     from tasks.sources import load_tasks
     from tasks.task import Task, as_task
 
-    if isinstance(work, str | os.PathLike):
-        return load_tasks(work, **inputs)
     if isinstance(work, list | tuple):
         return [task for part in work for task in tasks_of(part, **inputs)]
+    if isinstance(work, str | os.PathLike) or _is_from_pytorch(work):
+        return load_tasks(work, **inputs)
     if inputs:
         raise InputError(
             f"{next(iter(inputs))} is for an ONNX file, and the work is a {type(work).__name__}; "
@@ -164,6 +164,12 @@ def tasks_of(work: Any, **inputs: Any) -> list[Task]:
     from tasks.graph import relax_tasks
 
     return relax_tasks(work)
+
+
+def _is_from_pytorch(work: Any) -> bool:
+    from tasks.graph.pytorch import is_program  # other work does without Relax
+
+    return is_program(work)
 
 
 def _cluster(scheduler: Any, threads: int | None, cpu: str | None) -> Runner:

@@ -1,4 +1,4 @@
-"""``tune compile``, and its part in ``tune SOURCE -o``: an ONNX model becomes a shared library."""
+"""``tune compile``, and its part in ``tune SOURCE -o``: a model becomes a shared library."""
 
 from __future__ import annotations
 
@@ -75,7 +75,7 @@ def compile(
     exact: bool,
     profile: bool,
 ) -> None:
-    """Build the ONNX file MODEL from its tuned kernels, and check it against ONNX Runtime.
+    """Build MODEL, an ONNX or a .pt2 file, from its tuned kernels, and check it.
 
     The library holds the weights and its own runtime. tuner.load runs it without MODEL, the
     database or TVM, and so does a C program, by the header that is written beside it.
@@ -83,22 +83,31 @@ def compile(
     output = checked_output(output or Path(f"{model.stem}.so"), location, model)
     import_tvm_alone()  # only here, as --help must not wait for it
     from database import Store
-    from tasks.graph.onnx_source import read_onnx
+    from tasks.graph.reading import read_model
+    from tuner.api.compiling import compile_source
     from tuner.model.compiler import Compiler
 
     # With the default database missing, the model is built untuned, with a warning.
     if click.get_current_context().get_parameter_source("location") is not ParameterSource.DEFAULT:
         Store(location).close()
     compiler = Compiler(location, threads, machine, exact, targets or ["native"])
-    source = read_onnx(
+    fallback = may_fall_back(model, fallback)
+    source = read_model(
         model, shapes, axes=axes, samples=samples, fallback=fallback, tolerance=tolerance
     )
-    compiled = compiler.compile_onnx(source)
+    compiled = compile_source(compiler, source)
     summary = write_library(compiled, output)
     if profile:
         click.echo(f"{compiled.model.profile(compiled.checked_on)}\n")
     for line in summary:
         click.echo(printable(line))
+
+
+def may_fall_back(model: str | Path, asked: bool) -> bool:
+    """A library can hold nodes for ONNX Runtime, but none for PyTorch."""
+    from tasks.graph.pytorch import is_program
+
+    return asked and not is_program(model)
 
 
 def checked_output(output: Path, db: str, model: Path) -> Path:
@@ -124,6 +133,7 @@ def write_library(compiled: Compiled, output: Path) -> list[str]:
     except OSError as error:
         raise cannot_write(header, error) from None
     source, lines = compiled.source, []
+    assert source is not None  # or else it could not have been exported
     if nodes := source.cut.fallback_nodes:
         pieces = sum(piece.graph is None for piece in source.cut.pieces)
         lines += [
@@ -142,7 +152,7 @@ def write_library(compiled: Compiled, output: Path) -> list[str]:
             f"against ONNX Runtime on {count} {inputs}.",
         ]
     elif compiled.checked_on is not None:
-        lines.append(f"Checked against ONNX Runtime, on {inputs}.")
+        lines.append(f"Checked against {compiled.checked_against}, on {inputs}.")
     return [
         *lines,
         f"Wrote {output} ({output.stat().st_size / 1e6:.1f} MB) and {header}.",

@@ -34,7 +34,7 @@ def layers(
     """Show the tasks of SOURCE without tuning them.
 
     SOURCE is a built-in model (resnet18, resnet50, mobilenet_v2, bert_base, gpt2), a layer list
-    (our CSV, SCALE-Sim or benchdnn), an ONNX file, or a Python file that defines tasks().
+    (our CSV, SCALE-Sim or benchdnn), an ONNX or a .pt2 file, or a Python file that defines tasks().
     """
     if as_json and as_csv:
         raise click.UsageError("--json and --csv are two formats for one output; choose one.")

@@ -16,7 +16,7 @@ import click
 import psutil
 
 from tuner.cli import FAILED, INTERRUPTED
-from tuner.cli.compile import checked_output, library_options, write_library
+from tuner.cli.compile import checked_output, library_options, may_fall_back, write_library
 from tuner.cli.source import Axes, Shapes, source_options
 from tuner.errors import InputError
 from tuner.measure.workers import QUICK_START
@@ -24,7 +24,7 @@ from tuner.search.result import PHASES, Result
 from tuner.search.settings import STRATEGIES, Settings
 
 if TYPE_CHECKING:
-    from tasks.graph.onnx_source import OnnxSource
+    from tasks.graph.reading import ModelSource
     from tasks.task import Task
     from tuner.model.compiler import Compiler
 
@@ -82,7 +82,7 @@ def _seconds(_: click.Context, __: click.Parameter, text: str | None) -> float |
     "-o",
     "--output",
     type=click.Path(path_type=Path, dir_okay=False),
-    help="Then compile the ONNX file into this library, and time it beside ONNX Runtime.",
+    help="Then compile the model into this library, and time it beside ONNX Runtime.",
 )
 @library_options
 @click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
@@ -110,9 +110,9 @@ def run(
     fallback: bool,
     as_json: bool,
 ) -> None:
-    """Tune a built-in model, a layer list, a .py file or an ONNX file.
+    """Tune a built-in model, a layer list, a .py file, or an ONNX or a .pt2 file.
 
-    With -o, an ONNX file is then compiled and checked, as by `tune compile`.
+    With -o, the model is then compiled and checked, as by `tune compile`.
     """
     settings = Settings(
         time_s=time_s,
@@ -132,7 +132,7 @@ def run(
 
     options: dict[str, Any] = {"batch": batch, "dtype": dtype, "layout": layout}
     options |= {"shapes": shapes, "axes": axes, "samples": samples, "tolerance": tolerance}
-    model: OnnxSource | None = None
+    model: ModelSource | None = None
     compiler: Compiler | None = None
 
     def load() -> list[Task]:
@@ -146,7 +146,7 @@ def run(
                 from tuner.model.compiler import Compiler
 
                 compiler = Compiler(db, threads, None, exact, targets or ["native"])
-            model = sources.load_onnx(source, fallback=fallback, **options)
+            model = sources.load_model(source, fallback=may_fall_back(source, fallback), **options)
             tasks = sources.only_matching(model.tasks(), only)
         # XGBoost would import scikit-learn, which takes ten times as long as it does itself.
         sys.modules.setdefault("sklearn", None)  # type: ignore[arg-type]
@@ -177,16 +177,17 @@ def run(
 
 
 def _compile(
-    compiler: Compiler, model: OnnxSource, output: Path, to_stderr: bool
+    compiler: Compiler, model: ModelSource, output: Path, to_stderr: bool
 ) -> dict[str, Any]:
     """Writes the library and compares it. Gives the keys that this adds to the JSON."""
+    from tuner.api.compiling import compile_source
     from tuner.cli import display
     from tuner.model.comparison import compare
 
-    compiled, comparison = compiler.compile_onnx(model), None
+    compiled, comparison = compile_source(compiler, model), None
     display.show(["", *write_library(compiled, output)], to_stderr)
-    if compiled.runs_here and compiled.checked_on is not None:
-        comparison = compare(compiled.model, model, compiled.checked_on)
+    if compiler.runs_here and compiled.source and compiled.checked_on is not None:
+        comparison = compare(compiled.model, compiled.source, compiled.checked_on)
     display.comparison(comparison, compiled.model.threads, to_stderr)
     figures = dataclasses.asdict(comparison) if comparison else {}
     difference = figures.get("difference", math.inf)

@@ -62,10 +62,11 @@ input_options = together(
     click.option(
         "--axis",
         "axes",
-        metavar="NAME=128",
+        metavar="NAME=1..512@128",
         multiple=True,
-        callback=_by_name(_size, "sizes", "length=128"),
-        help="The size of a named axis, in every input of an ONNX model. Repeat it for each axis.",
+        callback=_by_name(_size, "sizes", "length=128 or length=1..512"),
+        help="The size of a model's named axis, or its range and a typical size. Repeat it for "
+        "each axis.",
     ),
     click.option(
         "--shape",
@@ -73,12 +74,12 @@ input_options = together(
         metavar="NAME=1x128",
         multiple=True,
         callback=_by_name(_shape, "shapes", "ids=1x128"),
-        help="The shape of an ONNX model's input. Repeat it for each input.",
+        help="The shape of a model's input. A size may be a range. Repeat it for each input.",
     ),
     click.option(
         "--samples",
         metavar="PATH",
-        help="Real inputs to check and calibrate an ONNX model on: an .npz file, or a folder.",
+        help="Real inputs to check and calibrate a model on: an .npz file, or a folder.",
     ),
 )
 

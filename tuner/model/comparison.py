@@ -33,8 +33,9 @@ def compare(model: Model, source: OnnxSource, inputs: Sample) -> Comparison | No
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = model.threads, 4
     try:
+        file = source.path if source.is_file else source.cut.whole.model().SerializeToString()
         session = onnxruntime.InferenceSession(
-            source.path, options, ["CPUExecutionProvider"], enable_fallback=False
+            file, options, ["CPUExecutionProvider"], enable_fallback=False
         )
         session.run(None, inputs)
         expected = Reference(source.cut.whole)(inputs).values()

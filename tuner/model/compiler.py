@@ -1,12 +1,11 @@
-"""From an ONNX file or a Relax module, and a database, to a Model."""
+"""From an ONNX model or a Relax module, and a database, to a Model."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import logging
-import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -19,7 +18,7 @@ from space.program import Program
 from tasks.graph.extraction import tasks_by_result
 from tasks.graph.graph import Graph
 from tasks.graph.lowering import lower
-from tasks.graph.onnx_source import Axes, OnnxSource, Shapes, read_onnx
+from tasks.graph.onnx_source import OnnxSource
 from tasks.graph.samples import Sample
 from tasks.task import Task
 from tuner.errors import InputError
@@ -27,7 +26,7 @@ from tuner.measure import toolchain
 from tuner.model.assembly import ProgramsByCpu, cut_contents, graph_contents
 from tuner.model.linking import Contents, Objects
 from tuner.model.programs import Location, choose_programs
-from tuner.model.targets import NATIVE, target_cpus
+from tuner.model.targets import target_cpus
 from tuner.runtime import host
 from tuner.runtime.library import Library
 from tuner.runtime.model import Model
@@ -39,59 +38,14 @@ if TYPE_CHECKING:
 log = logging.getLogger("tuner")
 
 
-def compile_model(
-    source: str | os.PathLike[str] | tvm.IRModule,
-    db: Location = "tuning.db",
-    shapes: Shapes | None = None,
-    threads: int | None = None,
-    machine: str | None = None,
-    exact: bool = False,
-    *,
-    axes: Axes | None = None,
-    samples: Any = None,
-    fallback: bool = True,
-    targets: Iterable[str] = (NATIVE,),
-    tolerance: float | None = None,
-) -> Model:
-    """Builds an ONNX file, or a Relax module's `main`, from the best records in `db`.
-
-    `axes` and `shapes` fix the ONNX inputs that have dynamic axes, as they did for tuning. A kernel
-    without a record gets the search's first pick, and a warning names it. The library has code for
-    each of `targets`, and picks one when it is loaded.
-
-    An ONNX model is compared with ONNX Runtime, on `samples` or else on drawn inputs. Nodes that
-    disagree or do not compile run in ONNX Runtime; without `fallback`, they are refused. With a
-    `tolerance`, layers run in narrower number formats as far as that relative error allows.
-    """
-    compiler = Compiler(db, threads, machine, exact, targets)
-    if isinstance(source, str | os.PathLike):
-        read = read_onnx(
-            source, shapes, axes=axes, samples=samples, fallback=fallback, tolerance=tolerance
-        )
-        return compiler.compile_onnx(read).model
-    if not isinstance(source, tvm.IRModule):
-        raise InputError(
-            f"source is a {type(source).__name__}; pass an ONNX file's path or a Relax IRModule."
-        )
-    if shapes or axes:
-        raise InputError(
-            f"{'shapes' if shapes else 'axes'} is for ONNX files; use "
-            "relax.transform.BindSymbolicVars instead."
-        )
-    if samples is not None:
-        raise InputError("samples is for ONNX files, which can be checked on them; leave it out.")
-    if tolerance is not None:
-        raise InputError("tolerance is for ONNX files, which give it a reference; leave it out.")
-    return compiler.compile_relax(source)
-
-
 @dataclass(frozen=True)
 class Compiled:
     model: Model
-    source: OnnxSource  # with the nodes that failed the check among those that fall back
+    # With the nodes that failed the check among those that fall back. None if PyTorch runs some.
+    source: OnnxSource | None
     checked_on: Sample | None  # one set of inputs; None if the model is unchecked
-    runs_here: bool
     precision: Mapping[str, Any] | None = None  # with a tolerance, what the manifest says of it
+    checked_against: str = "ONNX Runtime"
 
 
 @dataclass(frozen=True)
@@ -112,6 +66,7 @@ class Compiler:
         machine: str | None,
         exact: bool,
         targets: Iterable[str],
+        on_load: Callable[[Library], None] = lambda library: None,
     ) -> None:
         self._cpus = target_cpus(targets, host.tuning_threads(threads))
         if machine is not None and len(self._cpus) > 1:
@@ -122,16 +77,17 @@ class Compiler:
         )
         self._db, self._machine, self._exact = db, machine, exact
         self._chosen: dict[Cpu, dict[str, Program]] = {}
-        self._objects = Objects()
+        self._objects, self._on_load = Objects(), on_load
         # The one whose code the library picks on this machine.
         self._local_cpu = next(filter(detect(1).runs_code_for, self._cpus), None)
+        self.runs_here = self._local_cpu is not None
 
     def compile_relax(self, mod: tvm.IRModule) -> Model:
         if "main" not in mod or not isinstance(mod["main"], relax.Function):
             raise InputError("the module has no Relax function 'main'; give the network that name.")
         graph = lower(Graph.from_function(mod["main"], mod))
         tasks = tasks_by_result(graph)
-        programs = self._programs(list(tasks.values()))
+        programs = self.programs(list(tasks.values()))
         contents = graph_contents(graph, (), tasks, programs, self._objects)
         return self._model(contents, contents.load() if self._local_cpu else None)
 
@@ -143,7 +99,12 @@ class Compiler:
         check = Check(source)
         built = self._checked(source, check)
         model = self._model(built.contents, built.library)
-        return Compiled(model, built.source, check.example, built.library is not None)
+        return Compiled(model, built.source, check.example)
+
+    def unchecked(self, source: OnnxSource) -> Model:
+        """For a caller that has a reference of its own."""
+        built = self._build(source)
+        return self._model(built.contents, built.library)
 
     def _within_tolerance(self, source: OnnxSource) -> Compiled:
         from tuner.model.check import Check
@@ -173,8 +134,7 @@ class Compiler:
         (built,) = builds
         manifest = {**built.contents.manifest, "precision": precision}
         model = self._model(replace(built.contents, manifest=manifest), built.library)
-        runs_here = built.library is not None
-        return Compiled(model, built.source, trade.accuracy.example, runs_here, precision)
+        return Compiled(model, built.source, trade.accuracy.example, precision)
 
     def _checked(self, source: OnnxSource, check: Check, is_trial: bool = False) -> _Built:
         """Builds and checks, until every node that disagrees has fallen back."""
@@ -198,12 +158,12 @@ class Compiler:
             contents = builder.whole(source.cut)
             return _Built(source, contents, contents.load(), builder)
         tasks = [task for piece in source.cut.pieces for task in piece.tasks.values()]
-        programs = self._programs(tasks, source.path)
+        programs = self.programs(tasks, source.path)
         contents = cut_contents(source.cut, programs, self._objects)
         builder = TrialBuilder(cpu, programs.get(cpu, {}), self._objects)
         return _Built(source, contents, contents.load() if self._local_cpu else None, builder)
 
-    def _programs(self, tasks: Sequence[Task], path: Location | None = None) -> ProgramsByCpu:
+    def programs(self, tasks: Sequence[Task], path: Location | None = None) -> ProgramsByCpu:
         """Only the first call warns. Later ones meet kernels that no tuning could have seen."""
         is_first = not self._chosen
         for cpu in self._cpus:
@@ -214,6 +174,7 @@ class Compiler:
 
     def _model(self, contents: Contents, library: Library | None) -> Model:
         if library is not None:
+            self._on_load(library)
             return Model.from_library(library, contents.manifest, contents.export)
         names = ", ".join(cpu.name for cpu in self._cpus)
         reason = f"the model is compiled for {names}, which this CPU cannot run; export it."

@@ -102,6 +102,10 @@ class Library:
     def last_error(self) -> str:
         return str(self._code.tuner_error().decode(errors="replace"))
 
+    def borrow_threads(self, openmp_parallel: Any) -> None:
+        """From now on, its loops run on the threads of this `GOMP_parallel`."""
+        self._code.tuner_python_borrow_threads(openmp_parallel)
+
     def function(self, plan_index: int) -> Function:
         state = _Function(ctypes.addressof(_INTERPRETER), plan_index, threads=self.threads)
         self._functions.append(state)

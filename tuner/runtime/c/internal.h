@@ -128,6 +128,7 @@ typedef struct {
     int32_t threads;
     int32_t *worker_cpus;
     team *team;
+    team *guests; /* A team with no threads of its own. */
     int64_t loop_extent;
 } executor;
 
@@ -139,6 +140,11 @@ void executor_close(executor *executor);
 /* Kernels run between these two. The first returns what the second takes. */
 executor *executor_enter(executor *executor);
 void executor_leave(executor *outer);
+/* GOMP_parallel, which every OpenMP runtime has. */
+typedef void openmp_parallel(void (*body)(void *), void *argument, unsigned threads, unsigned flags);
+/* Makes a call that enters `executor`, with OpenMP's threads for its workers. */
+int executor_run_with(executor *executor, openmp_parallel *parallel, int (*call)(void *),
+                      void *argument);
 
 /* cpu.c */
 

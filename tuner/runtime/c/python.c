@@ -49,6 +49,20 @@ typedef struct {
     double *step_seconds;
 } python_call;
 
+typedef struct {
+    tuner_context *context;
+    double *step_seconds;
+} run_arguments;
+
+static openmp_parallel *borrowed_threads;
+
+void tuner_python_borrow_threads(openmp_parallel *parallel) { borrowed_threads = parallel; }
+
+static int run(void *argument) {
+    run_arguments *given = argument;
+    return context_run(given->context, given->step_seconds);
+}
+
 static bool read_tensor(const dlpack_tensor *source, tuner_tensor *tensor) {
     enum { CPU = 1 };
     if (!source || source->device_type != CPU || source->lanes != 1) return false;
@@ -87,7 +101,10 @@ int tuner_python_call(const python_call *call, void *arrays) {
     }
     if (!status) {
         void *thread = python->release_gil();
-        status = context_run(context, call->step_seconds);
+        run_arguments given = {context, call->step_seconds};
+        status = borrowed_threads
+                     ? executor_run_with(&context->executor, borrowed_threads, run, &given)
+                     : run(&given);
         python->take_gil(thread);
     }
     while (held) python->decref(capsules[--held]);

@@ -153,11 +153,26 @@ static void leave_cpu(int cpu) {
         sched_setaffinity(0, sizeof allowed, &allowed);
 }
 
+static void serve(team *team, int32_t index) {
+    executor *outer = executor_enter(&team->members[index].executor);
+    bool has_own_cpu = !team->worker_cpus && team->size <= usable_cpu_count();
+    for (uint32_t seen; seen = team->loops_started, !team->is_ending; wait_for_loop(team, seen)) {
+        if (has_own_cpu) leave_cpu(team->caller_cpu);
+        run_tasks(team, index);
+    }
+    current_executor = outer;
+}
+
+static void dismiss(team *team) {
+    team->is_ending = true;
+    team->loops_started++;
+    if (team->sleeping_workers) wake_all(&team->loops_started);
+}
+
 static void *work(void *argument) {
     member *self = argument;
     team *team = self->team;
     int32_t index = self - team->members;
-    current_executor = &self->executor;
     pthread_setname_np(pthread_self(), "tuner-worker");
     if (team->worker_cpus) {
         cpu_set_t cpus;
@@ -165,14 +180,8 @@ static void *work(void *argument) {
         CPU_SET(team->worker_cpus[index - 1], &cpus);
         sched_setaffinity(0, sizeof cpus, &cpus);
     }
-    bool has_own_cpu = !team->worker_cpus && team->size <= usable_cpu_count();
-    for (;;) {
-        uint32_t seen = team->loops_started;
-        if (team->is_ending) return NULL;
-        if (has_own_cpu) leave_cpu(team->caller_cpu);
-        run_tasks(team, index);
-        wait_for_loop(team, seen);
-    }
+    serve(team, index);
+    return NULL;
 }
 
 /* Teams */
@@ -182,7 +191,7 @@ static int32_t *copy_of_cpus(const int32_t *cpus, int32_t threads) {
     return copy ? memcpy(copy, cpus, (threads - 1) * sizeof *copy) : NULL;
 }
 
-static team *start_team(const executor *caller) {
+static team *new_team(const executor *caller) {
     size_t size_bytes = sizeof(team) + caller->threads * sizeof(member);
     team *team = aligned_alloc(ALIGNMENT_BYTES, size_bytes);
     if (!team) return NULL;
@@ -190,6 +199,12 @@ static team *start_team(const executor *caller) {
     team->size = caller->threads;
     team->worker_cpus = copy_of_cpus(caller->worker_cpus, caller->threads);
     team->caller_cpu = sched_getcpu();
+    return team;
+}
+
+static team *start_team(const executor *caller) {
+    team *team = new_team(caller);
+    if (!team) return NULL;
 
     /* Signals are for the application's own threads. */
     sigset_t all, previous;
@@ -206,11 +221,9 @@ static team *start_team(const executor *caller) {
 }
 
 static void end_team(team *team) {
-    team->is_ending = true;
-    team->loops_started++;
-    wake_all(&team->loops_started);
-    for (int32_t index = 1; index < team->started; index++) {
-        pthread_join(team->members[index].thread, NULL);
+    dismiss(team);
+    for (int32_t index = 1; index < team->size; index++) {
+        if (index < team->started) pthread_join(team->members[index].thread, NULL);
         scratch_release(&team->members[index].executor.scratch);
     }
     free(team->worker_cpus);
@@ -289,6 +302,7 @@ bool executor_open(executor *executor, int32_t threads, const int32_t *worker_cp
 void executor_close(executor *executor) {
     scratch_release(&executor->scratch);
     free(executor->worker_cpus);
+    if (executor->guests) end_team(executor->guests);
     lock_teams();
     if (--open_executors == 0) end_idle_teams();
     unlock_teams();
@@ -306,6 +320,41 @@ void executor_leave(executor *outer) {
     inner->team = NULL;
     inner->scratch.depth = 0;
     current_executor = outer;
+}
+
+/* The application's own threads. Where they would spin while they wait for its next loop, they
+ * make up the team instead, for one call. */
+
+typedef struct {
+    team *team;
+    pthread_t caller;
+    int (*call)(void *);
+    void *argument;
+    int status;
+    _Atomic int32_t arrivals;
+} visit;
+
+static void take_part(void *argument) {
+    visit *visit = argument;
+    if (pthread_equal(pthread_self(), visit->caller)) {
+        visit->status = visit->call(visit->argument);
+        dismiss(visit->team);
+    } else {
+        int32_t index = ++visit->arrivals;
+        if (index < visit->team->size) serve(visit->team, index);
+    }
+}
+
+int executor_run_with(executor *caller, openmp_parallel *parallel, int (*call)(void *),
+                      void *argument) {
+    if (!caller->guests && !(caller->guests = new_team(caller))) return call(argument);
+    visit visit = {caller->team = caller->guests, pthread_self(), call, argument, 0, 0};
+    visit.team->is_ending = false;
+    visit.team->is_borrowed = true;
+    visit.team->caller_cpu = sched_getcpu();
+    parallel(take_part, &visit, 0, 0);
+    caller->team = NULL;
+    return visit.status;
 }
 
 /* What generated code calls. */
