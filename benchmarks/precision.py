@@ -20,6 +20,7 @@ from pathlib import Path
 
 import click
 import numpy as np
+import onnx
 from onnxruntime import quantization
 
 import tuner
@@ -38,6 +39,7 @@ from tuner.model.agreement import difference
 
 TOLERANCES = (0.01, 0.05)
 SAMPLES, UNSEEN = 64, 64
+_PER_CHANNEL_OPSET = 13
 
 MODELS: dict[str, Callable[[], tuple[Path, list[Inputs]]]] = {
     "resnet-50": lambda: (
@@ -64,7 +66,10 @@ def quantized_files(path: Path, samples: Sequence[Inputs]) -> dict[str, Path]:
         logging.getLogger().setLevel(logging.ERROR)
         with tempfile.TemporaryDirectory() as folder:
             prepared = Path(folder, "prepared.onnx")  # with batch norm folded
-            quantization.quant_pre_process(path, prepared, skip_symbolic_shape=True)
+            model = onnx.load(path)
+            if model.opset_import[0].version < _PER_CHANNEL_OPSET:
+                model = onnx.version_converter.convert_version(model, _PER_CHANNEL_OPSET)
+            quantization.quant_pre_process(model, prepared, skip_symbolic_shape=True)
             options = {"per_channel": True, "activation_type": quantization.QuantType.QUInt8}
             quantization.quantize_static(prepared, files["static"], _Reader(samples), **options)
             quantization.quantize_dynamic(prepared, files["dynamic"], per_channel=True)
@@ -89,7 +94,8 @@ def tuned(path: Path, folder: Path, example: Inputs, tolerance: float, seconds: 
     library = folder / f"{tolerance}.so"
     shapes = (f"--shape={key}={'x'.join(map(str, x.shape))}" for key, x in example.items())
     options = f"--samples={folder}", f"--db={folder / 'tuning.db'}", f"--tolerance={tolerance}"
-    command = tune_command(path, *shapes, *options, f"--time={seconds}s", "-o", library)
+    start = (path, f"--time={seconds}s") if seconds else ("compile", path)
+    command = tune_command(*start, *shapes, *options, "-o", library)
     started_s = time.perf_counter()
     subprocess.run(command, stdout=subprocess.DEVNULL, check=True)
     print(f"  {tolerance}: tuned, compiled and checked in {time.perf_counter() - started_s:.0f} s")
@@ -147,7 +153,7 @@ def compared(name: str, seconds: int, folder: Path, profile: bool) -> list[float
 
 @click.command(help=__doc__)
 @click.argument("names", nargs=-1, type=click.Choice(list(MODELS)))
-@click.option("--seconds", default=120, help="To tune the first tolerance of each.")
+@click.option("--seconds", default=120, help="To tune the first tolerance; 0 only compiles.")
 @click.option("--keep", is_flag=True, help="Keep the records in .cache/precision, and resume.")
 @click.option("--profile", is_flag=True, help="Print each layer's format and time.")
 def main(names: tuple[str, ...], seconds: int, keep: bool, profile: bool) -> None:
