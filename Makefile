@@ -20,8 +20,13 @@ torch: $(INSTALLED)
 demo: $(INSTALLED)
 	$(BIN)/tune resnet50 --time 60s --db tuning.db
 
+# These watch clocks, cores or processes, so nothing else may run beside them.
+ALONE := $(addprefix tests/,runtime/test_threads.py tuner/test_budget.py tuner/test_cluster.py \
+	tuner/test_faults.py)
+
 test: $(INSTALLED)
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(addprefix --ignore ,$(ALONE))
+	$(BIN)/pytest $(ALONE)
 
 # The tests on the oldest release of each dependency that pyproject.toml allows.
 LOWEST := .cache/lowest
@@ -39,9 +44,9 @@ check: $(INSTALLED)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# About two hours, on a machine with nothing else to do. Each module also runs alone.
-BENCHMARKS := resnet workloads ansor tuning_curve search replay scale onnx_models onnx_nodes \
-	ranges serving database layer_lists cluster
+# About four hours, on a machine with nothing else to do. Each module also runs alone.
+BENCHMARKS := resnet workloads ansor tuning_curve first_pick search replay scale onnx_models \
+	onnx_nodes ranges precision pytorch serving database layer_lists cluster
 
 bench: $(INSTALLED)
 	for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name || exit; done

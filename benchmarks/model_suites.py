@@ -32,6 +32,7 @@ class Suite:
     least: float = 1.0
     least_mean: float = 1.0
     with_openvino: bool = True
+    with_first_picks: bool = False
 
 
 def _int8_file(name: str) -> Path:
@@ -78,7 +79,7 @@ _FOUR_BITS = {
 _PEERS_SATURATE = CPU.architecture == "x86_64" and not CPU.features & {"avxvnni", "avx512vnni"}
 _INT8_TARGETS = (0.7, 0.7) if _PEERS_SATURATE else (1.0, 1.2)
 SUITES = {
-    "float": Suite(_each(_float, *onnx_graphs.MODELS), 60),
+    "float": Suite(_each(_float, *onnx_graphs.MODELS), 60, with_first_picks=True),
     "exports": Suite(_each(_export, *_ENCODERS), 60, least_mean=1.15),
     "unusual": Suite(
         _each(_export, "piper-ljspeech", "detr-resnet-50", "whisper-tiny-decoder"),

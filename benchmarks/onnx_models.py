@@ -208,6 +208,11 @@ def against_peers(model: Model, files: Files, suite: Suite) -> float:
     if suite.with_openvino:
         peers["OpenVINO"] = openvino_runtime(files.model, *given, in_f32=not files.in_floats)
     others = {}
+    if suite.with_first_picks:
+        shapes = {name: x.shape for name, x in files.inputs.items()}
+        with tempfile.TemporaryDirectory() as folder:
+            untuned = tuner.compile_model(files.model, Path(folder, "absent.db"), shapes)
+        others["tensor-tuner, with no records"] = lambda: untuned(files.inputs)
     if files.in_bytes:
         others["OpenVINO, default precision"] = openvino_runtime(files.model, *given, in_f32=False)
         others["ONNX Runtime, int8 file"] = onnx_runtime(files.in_bytes, *given)

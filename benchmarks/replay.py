@@ -2,7 +2,7 @@
 
     python -m benchmarks.replay
 
-Every Config of a reduced space of twelve held-out tasks is timed once for each CPU, into
+Every Config of a reduced space of sixteen held-out tasks is timed once for each CPU, into
 `.cache/replay/`. The strategies then search those spaces and look their timings up.
 """
 
@@ -13,7 +13,6 @@ import functools
 import itertools
 import json
 import random
-import statistics
 from dataclasses import replace
 from pathlib import Path
 
@@ -22,23 +21,27 @@ import numpy as np
 
 from benchmarks import shapes, timing
 from benchmarks.timing import CPU
-from cost_model import features, ranker
+from cost_model import ranker
+from space.cpu import Cpu
 from space.knobs import Config, Knob, Policy
 from space.space import Candidate, Space
 from tasks.task import Task
 from tuner.measure.job import Job, TaskSpec
 from tuner.measure.pool import LocalPool
+from tuner.search.machine_rates import with_rates
 from tuner.search.strategies import Heuristics, ModelSearch, RandomSearch
 from tuner.search.transfer import Winners
 
 CACHE = Path(".cache/replay", f"{CPU.name}-{CPU.threads}")
 PLOT = Path("docs/replay.png")
-MOST_CONFIGS, TRIALS, SEEDS = 240, 24, 8
+MOST_CONFIGS, TRIALS, SEEDS = 128, 32, 12
+CHUNK, TURNS = 16, 5
 
 Costs = dict[Config, float]
 
 VARIANTS = {
     "model": Heuristics(),
+    "prior alone": Heuristics(learn=False, transfer=False),
     "no shipped trees": Heuristics(),
     "no learning": Heuristics(learn=False),
     "no transfer": Heuristics(transfer=False),
@@ -51,8 +54,9 @@ VARIANTS = {
 class ReducedSpace(Space):
     """Each knob keeps a few values, evenly spaced. The knobs asked last lose theirs first."""
 
-    def __init__(self, task: Task) -> None:
-        super().__init__(task.workload, CPU)
+    def __init__(self, task: Task, cpu: Cpu) -> None:
+        super().__init__(task.workload, cpu)
+        self.is_cold = task.cache == "cold"
         self._kept: dict[str, int] = {}
         while len(found := list(itertools.islice(self.candidates(), 20_000))) > MOST_CONFIGS:
             widths: dict[str, int] = {}
@@ -83,43 +87,39 @@ def recorded(task: Task, space: ReducedSpace, pool: LocalPool) -> Costs:
     costs = {Config.from_dict(config): cost for config, cost in stored}
     if set(costs) != set(configs):
         # Shuffled, so that a slow spell does not fall on one corner of the space.
-        costs = timed(task, random.Random(0).sample(configs, len(configs)), pool, turns=2)
-        costs |= timed(
-            task, sorted(costs, key=costs.__getitem__)[:12], pool, turns=5, together=True
-        )
+        costs = timed(task, random.Random(0).sample(configs, len(configs)), pool)
+        again = timed(task, sorted(costs, key=costs.__getitem__)[: 2 * CHUNK], pool)
+        costs |= {config: min(cost, costs[config]) for config, cost in again.items()}
         CACHE.mkdir(parents=True, exist_ok=True)
         path.write_text(json.dumps([(config.to_dict(), cost) for config, cost in costs.items()]))
     return {config: cost / min(costs.values()) for config, cost in costs.items()}
 
 
-def timed(
-    task: Task, configs: list[Config], pool: LocalPool, turns: int, together: bool = False
-) -> Costs:
+def timed(task: Task, configs: list[Config], pool: LocalPool) -> Costs:
     spec, costs = TaskSpec.of(task, pool.cpu), {}
-    for batch in [tuple(configs)] if together else zip(configs):
-        pool.submit(Job(spec=spec, configs=batch, turns=turns, keep_below_s=0))
+    for start in range(0, len(configs), CHUNK):
+        batch = tuple(configs[start : start + CHUNK])
+        pool.submit(Job(spec=spec, configs=batch, turns=TURNS, keep_below_s=0))
     while len(costs) < len(configs):
         for job, outcome in pool.collect(1):
             if outcome.speeds is None:
                 raise SystemExit(f"{task.name}: {outcome.reason} in {job.configs}")
             for config, result in zip(job.configs, outcome.timings, strict=True):
-                costs[config] = result.latency_s / outcome.speeds.reference_s
+                costs[config] = result.latency_s
     return costs
 
 
 def replay(variant: str, seed: int, records: dict[ReducedSpace, Costs]) -> np.ndarray:
-    """The best so far over the true best, after each trial; the geometric mean over tasks."""
-    model = (
-        ranker.Ranker(None).use_trees()
-        if variant == "no shipped trees"
-        else ranker.Ranker().use_trees()
-    )
+    """The best so far over the true best, after each trial, for each task."""
+    model = ranker.Ranker(None if variant == "no shipped trees" else ranker.SHIPPED)
+    if variant != "prior alone":
+        model.use_trees()
     winners, searches = Winners(), []
     for number, space in enumerate(records):
         rng, heuristics = random.Random(f"{seed} {number}"), VARIANTS[variant]
         transferred = functools.partial(winners.nearest, space.workload)
         searches.append(
-            ModelSearch(space, rng, model, False, transferred, heuristics)
+            ModelSearch(space, rng, model, space.is_cold, transferred, heuristics)
             if heuristics
             else RandomSearch(space, rng)
         )
@@ -133,21 +133,12 @@ def replay(variant: str, seed: int, records: dict[ReducedSpace, Costs]) -> np.nd
                 if cost < best[trial, number]:
                     best[trial, number] = cost
                     winners.add(search.space.workload, proposal.config)
-    return np.exp(np.log(best[1:]).mean(axis=1))
+    return best[1:]
 
 
-def ranking_quality(records: dict[ReducedSpace, Costs]) -> None:
-    for name, model in (
-        ("prior", ranker.Ranker(None).use_trees()),
-        ("shipped ranker", ranker.Ranker().use_trees()),
-    ):
-        tops = []
-        for space, costs in records.items():
-            rows = np.array([features.extract(c.nests, CPU, False) for c in space.all], np.float32)
-            ranked = [costs[space.all[i].config] for i in np.argsort(-model.score(rows))]
-            tops.append((ranked[0], min(ranked[:10])))
-        first, ten = map(statistics.geometric_mean, zip(*tops, strict=True))
-        print(f"  {name}: top 1 is {first:.3f}x the true best, and top 10 {ten:.3f}x")
+def trials_needed(runs: np.ndarray) -> float:
+    """To come within 2% of the best, as a mean. A search that never does counts with all of its."""
+    return float(np.mean(np.minimum(1 + (runs > 1.02).sum(axis=1), runs.shape[1])))
 
 
 def plot(curves: dict[str, np.ndarray]) -> None:
@@ -165,16 +156,20 @@ def plot(curves: dict[str, np.ndarray]) -> None:
 def main() -> None:
     timing.heading("Replay")
     with contextlib.closing(LocalPool()) as pool:
-        spaces = {task: ReducedSpace(task) for task in shapes.held_out()}
+        cpu = with_rates(CPU, pool, None)
+        spaces = {task: ReducedSpace(task, cpu) for task in shapes.held_out()}
         records = {space: recorded(task, space, pool) for task, space in spaces.items()}
     print(f"  {sum(map(len, records.values()))} Configs of {len(records)} tasks, {SEEDS} seeds")
-    ranking_quality(records)
-    curves, marks = {}, [1, 3, 8, TRIALS, 3 * TRIALS]
-    print(f"  {'best / true best after trials':30}" + "".join(f"{mark:8}" for mark in marks))
+    curves, needed, marks = {}, {}, [1, 3, 8, TRIALS]
+    print(f"  {'best / true best after trials':30}", *(f"{x:>7}" for x in (*marks, "to 2%")))
     for variant in VARIANTS:
-        curve = curves[variant] = np.mean([replay(variant, s, records) for s in range(SEEDS)], 0)
-        cells = "".join(f"{curve[mark - 1]:8.3f}" for mark in marks if mark <= len(curve))
-        print(f"  {variant:30}{cells}", flush=True)
+        runs = np.array([replay(variant, seed, records) for seed in range(SEEDS)])
+        curves[variant], needed[variant] = np.exp(np.log(runs).mean((0, 2))), trials_needed(runs)
+        cells = (f"{curves[variant][mark - 1]:7.3f}" for mark in marks)
+        print(f"  {variant:30}", *cells, f"{needed[variant]:7.1f}", flush=True)
+    for rival, most in (("prior alone", 0.5), ("random", 0.2)):
+        share = needed["model"] / needed[rival]
+        timing.verdict(f"trials, over those of {rival}", f"{share:.2f}x", f"{most}x", share <= most)
     plot(curves)
 
 

@@ -1,82 +1,165 @@
-"""Time candidates of random shapes, and train the ranker that ships: `make ranker`.
+"""Time candidates of random shapes, fit the prior, and train the trees that ship: `make ranker`.
 
     python -m benchmarks.train_ranker [--tasks N]
 
-The timings are kept in `.cache/ranker.db`, so a second call only retrains.
+A third of the shapes are built for x86-64-v3 where this CPU is wider, so that the trees meet two
+kinds of vector unit. The timings are kept in `.cache/ranker.db`, so a second call only retrains.
 """
 
 from __future__ import annotations
 
 import contextlib
 import itertools
+import json
 import random
+import statistics
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import click
 import numpy as np
+import xgboost
+from scipy import optimize
+from sklearn.model_selection import GroupKFold
 
 from benchmarks.shapes import random_tasks
 from benchmarks.timing import CPU
-from cost_model import features, ranker
-from database import Store
-from space.knobs import Config, Refused
+from cost_model import prior, ranker
+from database import Retiming, Store
+from space.cpu import Cpu
+from space.knobs import Config
 from space.space import Space
 from tasks.task import Task, merge
+from tuner.measure.job import Job, TaskSpec
 from tuner.measure.pool import LocalPool
+from tuner.search import memory
 from tuner.search.loop import Loop, Parts
+from tuner.search.machine_rates import with_rates
 from tuner.search.scheduler import round_robin
 from tuner.search.settings import Settings
 
 DATABASE = Path(".cache/ranker.db")
 # Uniform draws show what is slow. The search's own show what separates the fast from the fastest.
-TRIALS = {"random": 6, "model": 18}
+TRIALS = {"random": 5, "model": 19}
 _BATCH = 12  # tasks whose arrays the workers can keep at once
-_ROUNDS = 120
+_ROUNDS, _FOLDS, _TURNS = 100, 5, 7
+_SLOWEST = 3  # times the best; slower candidates teach little
+# What each term would cost on paper. The fit is drawn to these, since it sees one machine only.
+_EXPECTED = prior.Terms(
+    *(1, 0.2, 0.1, 0.2, 1, 0.1, 1.5, 0.2, 1),
+    *(0.1, 0.7, 0.1, 0.1, 0.5, 0.1, 0.2, 0.7, 0.3),
+    *(2, 0.5, 2, 60, 0.03, 1),
+)
+_PULL = 1
 
 
-def collect(tasks: list[Task], store: Store) -> None:
-    for start in range(0, len(tasks), _BATCH):
+class Timings(NamedTuple):
+    """Of one task."""
+
+    candidates: list[memory.Replayed]
+    cpu: Cpu
+    cold: bool
+
+    def group(self) -> ranker.Group:
+        return memory.as_group(*self)
+
+
+def collected(tasks: Sequence[Task], store: Store) -> Iterator[Timings]:
+    """Each batch's search learns from the records of those before it."""
+    cpus = [CPU, CPU, CPU]
+    if "avx512f" in CPU.features:
+        narrow = Cpu.named("x86-64-v3", CPU.triple)
+        cpus[2] = replace(CPU, name=narrow.name, features=narrow.features, hidden=(), added=())
+    for start, cpu in zip(range(0, len(tasks), _BATCH), itertools.cycle(cpus)):
         batch = tasks[start : start + _BATCH]
-        if all(store.history(task.key, CPU.machine_key(task.cache)) for task in batch):
-            continue
-        # What the earlier batches taught leads the search of this one to better candidates.
-        known = [g for task in tasks[:start] if (g := group_of(task, store)) is not None]
-        if known:
-            fit(known, DATABASE.with_suffix(".ubj"))
-        shipped = DATABASE.with_suffix(".ubj") if known else None
-        parts = Parts(scheduler=round_robin, ranker=ranker.Ranker(shipped), confirms=False)
         with contextlib.closing(LocalPool()) as pool:
-            for strategy, trials in TRIALS.items():
-                settings = Settings(trials=trials * len(batch), strategy=strategy)
-                Loop(batch, settings, store, pool, parts=parts).run()
+            cpu = with_rates(cpu, pool, store)
+            if not all(store.history(task.key, cpu.machine_key(task.cache)) for task in batch):
+                for strategy, trials in TRIALS.items():
+                    model = ranker.Ranker(None)
+                    parts = Parts(scheduler=round_robin, ranker=model, confirms=False, cpu=cpu)
+                    settings = Settings(trials=trials * len(batch), strategy=strategy)
+                    Loop(batch, settings, store, pool, parts=parts).run()
+            retime(batch, cpu, store, pool)
         print(f"{start + len(batch)} of {len(tasks)} tasks", flush=True)
+        for task in batch:
+            history = store.history(task.key, cpu.machine_key(task.cache))
+            records = [r for r in history if r.latency_s != r.first_latency_s]
+            if len(found := list(memory.replayed(Space(task.workload, cpu), records))) > 1:
+                yield Timings(found, cpu, task.cache == "cold")
 
 
-def group_of(task: Task, store: Store) -> ranker.Group | None:
-    space, rows, costs = Space(task.workload, CPU), [], []
-    for record in store.history(task.key, CPU.machine_key(task.cache)):
-        with contextlib.suppress(Refused):
-            if record.latency_s and record.config["groups"]:
-                nests = space.replay(Config.from_dict(record.config)).nests
-                rows.append(features.extract(nests, CPU, task.cache == "cold"))
-                costs.append(record.latency_s / record.reference_s)
-    return (np.array(rows, np.float32), np.array(costs)) if len(rows) > 1 else None
+def retime(tasks: Sequence[Task], cpu: Cpu, store: Store, pool: LocalPool) -> None:
+    """On a shared host one trial can be off by a factor of two, and the best of turns is not."""
+    waiting = {}
+    for task in tasks:
+        good = store.leaders(task.key, cpu.machine_key(task.cache), sum(TRIALS.values()))
+        if good and all(record.latency_s == record.first_latency_s for record in good):
+            records = [r for r in good if r.latency_s < _SLOWEST * good[0].latency_s]
+            configs = tuple(Config.from_dict(record.config) for record in records)
+            job = Job(spec=TaskSpec.of(task, cpu), configs=configs, turns=_TURNS, keep_below_s=0)
+            waiting[job] = records
+            pool.submit(job)
+    while waiting:
+        for job, outcome in pool.collect(1):
+            timed = zip(waiting.pop(job), outcome.timings, strict=False)
+            probe_s = outcome.speeds and outcome.speeds.reference_s
+            store.retime(
+                [Retiming(r.id, t.latency_s, t.samples_s, probe_s, False) for r, t in timed]
+            )
 
 
-def fit(groups: list[ranker.Group], path: Path) -> None:
+def fitted_weights(timings: Sequence[Timings]) -> prior.Terms:
+    def terms(each: memory.Replayed, task: Timings) -> np.ndarray:
+        return np.sum([e.terms for e in prior.estimate(each.nests, task.cpu, task.cold)], axis=0)
+
+    counts = np.array([terms(each, task) for task in timings for each in task.candidates])
+    tasks = ranker.Tasks([np.array([each.cost for each in t.candidates]) for t in timings])
+
+    def misses(log_factors: np.ndarray) -> np.ndarray:
+        cycles = prior.CALL_CYCLES + counts @ (_EXPECTED * np.exp(log_factors))
+        gaps = tasks.centred(np.log(cycles) + tasks.scores / ranker.SCORE_PER_LOG)
+        return np.concatenate([gaps * np.sqrt(tasks.weights), _PULL * log_factors])
+
+    fit = optimize.least_squares(misses, np.zeros(len(_EXPECTED)), loss="soft_l1", f_scale=0.1)
+    factors = np.exp(fit.x - fit.x[0])  # a step's cycles count once
+    return prior.Terms(*(float(f"{weight:.2g}") for weight in _EXPECTED * factors))
+
+
+def trees(groups: Sequence[ranker.Group]) -> xgboost.Booster:
     margins = ranker.prior_score(np.concatenate([rows for rows, _ in groups]))
-    ranker.train(groups, margins, _ROUNDS).save_model(path)
+    return ranker.train(groups, margins, _ROUNDS)
+
+
+def print_validation(groups: Sequence[ranker.Group]) -> None:
+    """Each task's top candidate over its best, by trees that never saw that task."""
+    losses: dict[str, list[float]] = {"the prior": [], "with the trees": []}
+    numbers = np.arange(len(groups))
+    for known, unseen in GroupKFold(_FOLDS).split(numbers, groups=numbers):
+        booster = trees([groups[i] for i in known])
+        for rows, costs in (groups[i] for i in unseen):
+            scores = ranker.prior_score(rows)
+            both = scores, scores + booster.inplace_predict(rows, predict_type="margin")
+            for found, each in zip(losses.values(), both, strict=True):
+                found.append(costs[each.argmax()] / costs.min())
+    for name, found in losses.items():
+        mean, high = statistics.geometric_mean(found), np.quantile(found, 0.95)
+        print(f"  {name:16} {mean:.3f}x the best, and {high:.2f}x at the 95th percentile")
 
 
 @click.command(help=__doc__)
-@click.option("--tasks", "count", default=180, show_default=True, help="How many shapes.")
+@click.option("--tasks", "count", default=240, show_default=True, help="How many shapes.")
 def main(count: int) -> None:
     tasks = merge(itertools.islice(random_tasks(random.Random(0)), count))
     DATABASE.parent.mkdir(exist_ok=True)
     with Store(DATABASE, create=True) as store:
-        collect(tasks, store)
-        groups = [group for task in tasks if (group := group_of(task, store)) is not None]
-    fit(groups, ranker.SHIPPED)
+        timings = list(collected(tasks, store))
+    prior.WEIGHTS = fitted_weights(timings)
+    prior.WEIGHTS_FILE.write_text(json.dumps(prior.WEIGHTS._asdict(), indent=2) + "\n")
+    print_validation(groups := [task.group() for task in timings])
+    trees(groups).save_model(ranker.SHIPPED)
     print(f"Trained on {sum(len(costs) for _, costs in groups)} timings of {len(groups)} shapes.")
 
 

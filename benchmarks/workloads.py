@@ -1,6 +1,6 @@
 """Single workloads, each tuned for 25 s, against what the hardware can do.
 
-python -m benchmarks.workloads [dense|primes|int8|bfloat16|winograd|widening|call ...]
+python -m benchmarks.workloads [dense|primes|int8|bfloat16|winograd|widening|pairings ...]
 """
 
 from __future__ import annotations
@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 import statistics
 import sys
+from collections.abc import Callable
 
 import numpy as np
 from tvm import te, tirx
@@ -147,6 +148,30 @@ def widening() -> None:
     verdict("int8_widening_add against the faster copy", f"{share:.0%}", "80%", share >= 0.8)
 
 
+def pairings() -> None:
+    """Other reductions over two operands, each against a dense of its size."""
+
+    def task(size: int, depth: int, reduced: Callable) -> tuner.Task:
+        x, y = (te.placeholder((size, depth), name=name) for name in "xy")
+        k = te.reduce_axis((0, depth))
+        out = te.compute((size, size), lambda i, j: reduced(x[i, k], y[j, k], k))
+        return tuner.Task(te.create_prim_func([x, y, out]))
+
+    for what, *shape, reduced in (
+        ("squared distance", 512, 128, lambda a, b, k: te.sum((a - b) * (a - b), k)),
+        ("min-plus product", 256, 256, lambda a, b, k: te.min(a + b, k)),
+    ):
+        tasks = {
+            "own": task(*shape, reduced),
+            "dense": task(*shape, lambda a, b, k: te.sum(a * b, k)),
+        }
+        with timing.empty_database() as db:
+            tuner.tune(list(tasks.values()), time_s=TIME_S, db=db)
+            best_s = timing.in_turns({x: timing.model_turn([t], db) for x, t in tasks.items()})
+        ratio, size = best_s["own"] / best_s["dense"], "{0}x{0}x{1}".format(*shape)
+        verdict(f"{what} {size}, over a dense", f"{ratio:.2f}x", "2.4x", ratio <= 2.4)
+
+
 BENCHMARKS = {
     "dense": functools.partial(dense, 1024, 1024, 1024, "float32", 0.85),
     "primes": functools.partial(dense, 509, 1021, 769, "float32", 0.75),
@@ -154,6 +179,7 @@ BENCHMARKS = {
     "bfloat16": functools.partial(dense, 128, 3072, 768, "bfloat16", 1.5),
     "winograd": winograd,
     "widening": widening,
+    "pairings": pairings,
 }
 
 if __name__ == "__main__":

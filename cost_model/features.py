@@ -10,111 +10,108 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from cost_model.prior import estimate
-from space.cpu import Cpu
-from space.nest import Nest
+import numpy as np
 
-VERSION = 1  # raise it with any change to the features or to the prior
+from cost_model import prior
+from space.cpu import FMA_CYCLES, Cpu
+from space.nest import LINE_BYTES, Access, Nest
+
+VERSION = 2  # raise it with any change to the features or to the prior
+
+_LONG_RUN_LINES = 128
+_NO_ACCESS = Access(0, ())
 
 
 class Features(NamedTuple):
-    """The first six are of the whole candidate, and the rest of its costliest nest."""
+    """The first eight are of the whole candidate, and the rest of its costliest nest."""
 
     log_cycles: float
     log_arithmetic_cycles: float  # if the vector units never waited
     efficiency: float
     nests: int
-    launches: int
-    main_share: float
     cold: bool
-    step_share: float
-    exit_share: float
+    main_share: float
+    joined_share: float  # of the nests that run inside the main one's parallel loops
+    term_shares: Sequence[float]  # of each of the prior's terms
+
     balance: float
     log_tasks_per_thread: float
-    log_inner_steps: float
-    log_tiles_per_task: float
+    log_inner_cycles: float
     middle_extent: float  # of the loop directly around the innermost
     tile_rows: int
-    tile_vectors: int
+    tile_lines: float  # its width
     register_use: float
-    chains: int
+    chains_per_latency: float
     useful_lanes: float
     unroll: int
     log_unrolled_instructions: float
-    loads_per_operation: float
-    scalar_per_operation: float
+    load_use: float  # of those units, in a step
+    multiply_use: float
+    light_use: float
+    instructions_per_cycle: float
     exit_scalar: float
-    l2_vectors_per_cycle: float
-    l3_vectors_per_cycle: float
-    memory_vectors_per_cycle: float
     first_operand_in_l1: float  # the bytes of one run of the innermost loop, over the L1's size
     second_operand_in_l1: float
     first_operand_reused: bool  # by the loop directly around the innermost
-    output_split_within_rows: bool  # the threads share the output by columns
-    log_task_bytes_in_l2: float
-    constant_share: float
+    middle_bytes_in_l1: float
+    outer_bytes_in_l2: float
+    thread_bytes_in_l2: float
     prefetches: bool
     aliased_rows: int
-    log_gap_lines: float
+    run_lines: Sequence[float]  # of the first three accesses
+    read_by_all_threads: Sequence[bool]  # of the first two
+
+    def row(self) -> np.ndarray:
+        flat = (x for value in self for x in (value if isinstance(value, list) else (value,)))
+        return np.fromiter(flat, np.float32)
 
 
 def extract(nests: Sequence[Nest], cpu: Cpu, cold: bool) -> Features:
-    estimates = [estimate(nest, cpu, cold) for nest in nests]
+    estimates, rates = prior.estimate(nests, cpu, cold), cpu.rates
     cycles = sum(e.cycles for e in estimates)
-    nest, main = max(zip(nests, estimates, strict=True), key=lambda pair: pair[1].cycles)
+    main = max(estimates, key=lambda e: e.cycles)
+    share, nest = main.share, main.share.nest
     arithmetic_cycles = 1 + sum(
         math.prod(loop.extent for loop in n.loops) * n.step.arithmetic * n.useful for n in nests
-    ) / (cpu.vector_units * cpu.threads)
-    parallel = [loop for loop in nest.loops if loop.parallel and loop.extent > 1]
-    serial = [loop for loop in nest.loops if not loop.parallel]
-    inner = nest.loops[-1]
-    middle = next((loop for loop in reversed(nest.loops[:-1]) if loop.extent > 1), inner)
-    runs = [access.step_bytes * inner.extent for access in nest.accesses] + [0, 0]
-    task_bytes = [
-        access.step_bytes
-        * math.prod(loop.extent for loop in serial if loop.name in access.moves_with)
-        for access in nest.accesses
-    ]
-    constant_bytes = sum(b for b, a in zip(task_bytes, nest.accesses, strict=True) if a.constant)
-    operations = max(nest.step.arithmetic, 0.25)
-    per_cycle = 1 / (cpu.vector_bytes * main.cycles)
+    ) / (rates.multiplies * cpu.threads)
+    totals = map(sum, zip(*(e.terms for e in estimates), strict=True))
+    joined = sum(e.cycles for e in estimates if e.share.nest.is_joined and e is not main)
+    (middle, middle_extent), (_, inner_extent) = [("", 1.0), *share.loops][-2:]
+    accesses, step_cycles = [*nest.accesses, *[_NO_ACCESS] * 3], max(share.step_cycles, 0.25)
+    split = [loop.name for loop in nest.loops if loop.parallel and loop.extent > 1]
     return Features(
         log_cycles=math.log(cycles),
         log_arithmetic_cycles=math.log(arithmetic_cycles),
         efficiency=arithmetic_cycles / cycles,
         nests=len(nests),
-        launches=sum(any(loop.parallel and loop.extent > 1 for loop in n.loops) for n in nests),
-        main_share=main.cycles / cycles,
         cold=cold,
-        step_share=main.step_cycles / main.cycles,
-        exit_share=main.exit_cycles / main.cycles,
-        balance=main.balance,
-        log_tasks_per_thread=math.log(math.prod(loop.extent for loop in parallel) / cpu.threads),
-        log_inner_steps=math.log1p(inner.extent),
-        log_tiles_per_task=math.log1p(math.prod(loop.extent for loop in serial[:-1])),
-        middle_extent=middle.extent,
+        main_share=main.cycles / cycles,
+        joined_share=joined / cycles,
+        term_shares=[n * weight / cycles for n, weight in zip(totals, prior.WEIGHTS, strict=True)],
+        balance=share.balance,
+        log_tasks_per_thread=math.log(share.tasks / cpu.threads),
+        log_inner_cycles=math.log1p(inner_extent * step_cycles),
+        middle_extent=middle_extent,
         tile_rows=nest.tile[0],
-        tile_vectors=nest.tile[1],
+        tile_lines=nest.tile[1] * cpu.vector_bytes / LINE_BYTES,
         register_use=nest.registers / cpu.registers,
-        chains=nest.chains,
+        chains_per_latency=nest.chains / (FMA_CYCLES * rates.multiplies),
         useful_lanes=nest.useful,
         unroll=nest.unroll,
         log_unrolled_instructions=math.log1p(sum(nest.step) * nest.unroll),
-        loads_per_operation=nest.step.loads / operations,
-        scalar_per_operation=nest.step.scalar / operations,
+        load_use=nest.step.loads / rates.loads / step_cycles,
+        multiply_use=nest.step.arithmetic / rates.multiplies / step_cycles,
+        light_use=nest.step.light / rates.additions / step_cycles,
+        instructions_per_cycle=sum(nest.step) / step_cycles,
         exit_scalar=nest.exit.scalar,
-        l2_vectors_per_cycle=main.l2_bytes * per_cycle,
-        l3_vectors_per_cycle=main.l3_bytes * per_cycle,
-        memory_vectors_per_cycle=main.memory_bytes * per_cycle,
-        first_operand_in_l1=runs[0] / cpu.l1_bytes,
-        second_operand_in_l1=runs[1] / cpu.l1_bytes,
-        first_operand_reused=any(middle.name not in a.moves_with for a in nest.accesses[:1]),
-        output_split_within_rows=any(
-            parallel[0].name not in a.moves_with for a in nest.accesses[:1] if parallel
-        ),
-        log_task_bytes_in_l2=math.log((1 + sum(task_bytes)) / cpu.l2_bytes),
-        constant_share=constant_bytes / (1 + sum(task_bytes)),
+        first_operand_in_l1=accesses[0].step_bytes * inner_extent / cpu.l1_bytes,
+        second_operand_in_l1=accesses[1].step_bytes * inner_extent / cpu.l1_bytes,
+        first_operand_reused=middle not in accesses[0].moves_with,
+        middle_bytes_in_l1=share.footprints[-3:][0] / cpu.l1_bytes,
+        outer_bytes_in_l2=share.footprints[-4:][0] / cpu.l2_bytes,
+        thread_bytes_in_l2=share.footprints[0] / cpu.l2_bytes,
         prefetches=nest.prefetches,
         aliased_rows=nest.aliased_rows,
-        log_gap_lines=math.log1p(nest.gap_bytes / 64),
+        run_lines=[min(a.run_bytes / LINE_BYTES, _LONG_RUN_LINES) for a in accesses[:3]],
+        read_by_all_threads=[any(x not in a.moves_with for x in split[:1]) for a in accesses[:2]],
     )

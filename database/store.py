@@ -87,6 +87,13 @@ class Store:
         self._run_of(trial).check(trial.workload, trial.machine, tvm_version)
         return self.connection.write(lambda sql: writes.add_trial(sql, trial, tvm_version))
 
+    def disqualify(self, record_id: int, status: str, reason: str | None) -> None:
+        """Turn a record that a later check found wrong into a failed one."""
+        failed = {"status": status, "reason": reason and codec.storable(reason), "confirmed": False}
+        untimed = {"latency_s": None, "first_latency_s": None, "timings_s": "[]"}
+        update = records.update().where(records.c.id == record_id)
+        self.connection.write(lambda sql: sql.execute(update, failed | untimed))
+
     def retime(self, retimings: list[Retiming]) -> None:
         """Replace the timings of some records together, so that no reader sees half a verdict.
 
@@ -162,6 +169,19 @@ class Store:
         for run_id, *task in self._rows(run_tasks.select().order_by(*run_tasks.primary_key)):
             tasks[run_id].append(StoredTask(*task))
         return [codec.run(row, tasks[row.id]) for row in rows]
+
+    def latest_setting(self, machine: str, name: str) -> Any:
+        """Of the last run on that machine that has such a setting. None if there is none."""
+        there = sa.select(run_tasks.c.run_id).where(run_tasks.c.machine == machine)
+        having = runs.select().where(runs.c.settings.contains(codec.to_json(name)))
+        query = having.where(runs.c.id.in_(there)).order_by(runs.c.id.desc()).limit(1)
+        return self._one("a run", query, lambda row: codec.run(row, []).settings.get(name))
+
+    def workload_sizes(self, machine: str) -> list[tuple[str, int, int]]:
+        """The key, the FLOPs and the bytes moved of each workload that was tuned there."""
+        sizes = sa.select(workloads.c.key, workloads.c.flops, workloads.c.bytes_moved)
+        query = sizes.join(pairs).where(pairs.c.machine == machine).order_by(workloads.c.key)
+        return [tuple(row) for row in self._rows(query)]
 
     # One thing by its id or key
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 import functools
 import hashlib
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import tvm
 from tvm.target import codegen
@@ -14,13 +15,28 @@ from tvm.target import codegen
 _SYSFS = Path("/sys/devices/system/cpu")
 # Virtual machines may hide their caches. These sizes are on the small side of current cores.
 _USUAL_CACHE_BYTES = {1: 32 << 10, 2: 512 << 10, 3: 8 << 20}
-# These split a full-width vector between their two units. Other cores do two in a cycle.
-_HALF_WIDTH = {"znver1", "znver4", "cannonlake", "icelake-client", "tigerlake", "rocketlake"}
 # The features that LLVM generates instructions for. The rest are for systems code or are hints.
 _INSTRUCTION_SETS = (
     *("avx", "sse", "ssse", "fma", "f16c", "bmi", "lzcnt", "popcnt", "movbe", "gfni"),
     *("neon", "dotprod", "i8mm", "sve", "bf16", "fullfp16"),
 )
+FMA_CYCLES = 4  # this defines the cycle, so that no clock has to be known
+
+
+class Rates(NamedTuple):
+    """What each core does in a cycle while all of a kernel's threads do the same.
+
+    The defaults, for a CPU that is not at hand, are those of a usual server core.
+    """
+
+    multiplies: float = 2  # FMAs on full-width vectors
+    additions: float = 3  # of integer vectors, which more units can take
+    loads: float = 2  # of full-width vectors, from the L1
+    stores: float = 1
+    l2_bytes: float = 32
+    l3_bytes: float = 12
+    memory_bytes: float = 5
+    launch_cycles: float = 2000  # not a rate: to start the other threads and wait for them
 
 
 @dataclass(frozen=True)
@@ -36,6 +52,8 @@ class Cpu:
     l3_bytes: int = _USUAL_CACHE_BYTES[3]
     hidden: tuple[str, ...] = ()  # features of the model that this machine does not offer
     added: tuple[str, ...] = ()  # and those that it offers beyond the model's
+    # Only the cost model reads these. A space must be the same whatever was measured.
+    rates: Rates = field(default=Rates(), compare=False)
 
     @classmethod
     def named(cls, name: str, triple: str = "x86_64-linux-gnu", threads: int = 1) -> Cpu:
@@ -52,11 +70,6 @@ class Cpu:
     def registers(self) -> int:
         """How many vector registers there are."""
         return 32 if self.features & {"avx512f", "neon"} else 16
-
-    @property
-    def vector_units(self) -> int:
-        """How many full-width FMAs a core starts in a cycle."""
-        return 1 if self.name in _HALF_WIDTH else 2
 
     @property
     def architecture(self) -> str:

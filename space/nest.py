@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
+
+LINE_BYTES = 64
 
 
 class Loop(NamedTuple):
@@ -17,15 +20,19 @@ class Access(NamedTuple):
     step_bytes: float
     moves_with: tuple[str, ...]  # the loops that take it to other data
     constant: bool = False
+    run_bytes: float = math.inf  # how far it is read or written without a jump
+    stride_bytes: int = 0  # the length of those jumps
+    foreign: float = 0  # the share that another thread has just written, or is about to read
 
 
 class Work(NamedTuple):
     """Instructions."""
 
-    arithmetic: float = 0  # on vectors
+    arithmetic: float = 0  # on vectors, in the units that multiply
     loads: float = 0
     stores: float = 0
     scalar: float = 0  # lanes moved one at a time, index arithmetic, branches
+    light: float = 0  # on vectors, in any unit: integer additions, shifts, casts
 
 
 class Nest(NamedTuple):
@@ -38,10 +45,12 @@ class Nest(NamedTuple):
     registers: int = 1
     unroll: int = 1
     useful: float = 1.0  # the share of the lanes computed that are neither padding nor repeats
-    prefetches: bool = False
+    prefetches: bool = False  # its second access
     aliased_rows: int = 0  # streams a multiple of 4 KiB apart, which share one set of the L1
-    gap_bytes: int = 0  # how far the vector operand jumps at each step; 0 if it is contiguous
+    borders: float = 0  # places where the outputs of two threads meet
+    splits_lines: bool = False  # and do so within a cache line
+    is_joined: bool = False  # its parallel loops also hold other nests, and start only once
 
     def inside(self, *outer: Loop) -> Nest:
         """This nest run once for each step of `outer`, on the same scratch memory."""
-        return self._replace(loops=(*outer, *self.loops))
+        return self._replace(loops=(*outer, *self.loops), is_joined=True)

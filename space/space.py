@@ -240,7 +240,7 @@ class Space:
                 if not exact and (conv := winograd.recognize(found)) is not None:
                     sketches.append(winograd.WinogradSketch(conv, cpu, constants))
         if not is_covered:
-            sketches.append(GenericSketch(group.stage, cpu))
+            sketches.append(GenericSketch(group.stage, cpu, constants))
         if self._own_intrinsics and all(axis.is_fixed for axis in group.stage.all_axes):
             tensorized = TensorizedSketch(group.stage, cpu, self._own_intrinsics)
             if tensorized.calls:

@@ -1,3 +1,4 @@
+from tests.postgres import postgres  # noqa: F401
 from tuner.measure.startup import import_tvm_alone
 
 import_tvm_alone()  # so that only the tests of PyTorch wait for it

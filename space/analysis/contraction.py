@@ -3,14 +3,18 @@
 Each factor is an `Operand`: a formula over plain axes and *windows*. A window stands for a sum of
 axes whose steps overlap, like `2 * h + r`. An operand can therefore be copied into a box with one
 dimension for each, whatever padding, casts or transpositions its formula contains.
+
+Any other reduction over two operands, such as a distance or a min-plus product, has the same form
+with a `Pairing` in place of the product and the sum.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
+import tvm
 import tvm_ffi
 from tvm import tirx
 from tvm.ir import Call, TensorLoad
@@ -94,6 +98,14 @@ class Blocks:
 
 
 @dataclass(frozen=True, eq=False)
+class Pairing:
+    """`reduction.term` is a formula over `values`, which stand for the two operands."""
+
+    values: tuple[Var, Var]
+    reduction: Reduction
+
+
+@dataclass(frozen=True, eq=False)
 class Contraction:
     """`target = epilogue(total)`, where `total` sums the operands' product over `reduce_axes`."""
 
@@ -105,6 +117,18 @@ class Contraction:
     target: Expr
     guard: Expr = True  # false at points of the axes that lie outside the output
     blocks: Blocks | None = None
+    pairing: Pairing | None = None
+
+    def start(self, dtype: str) -> Expr:
+        return self.pairing.reduction.start if self.pairing else tirx.const(0, dtype)
+
+    def updated(self, total: Expr, values: Mapping[Operand, Expr]) -> Expr:
+        """The total after one more term, in which the operands have these values."""
+        if self.pairing is None:
+            return total + functools.reduce(tirx.Mul, values.values())
+        known = dict(zip(self.pairing.values, map(values.get, self.operands), strict=True))
+        reduction = self.pairing.reduction
+        return reduction.combine(total, ex.substitute(reduction.term, known))
 
     @property
     def dtype(self) -> str:
@@ -124,7 +148,9 @@ class Contraction:
 
 
 def recognize(group: Group) -> Contraction | None:
-    """The group as a contraction, if it sums a product and has an axis to put in vectors."""
+    """The group as a contraction, if it reduces over two operands and has an axis for vectors."""
+    if (paired := _as_pairing(group)) is not None:
+        return _merge_axes(paired)
     if (found := as_contraction(group)) is None:
         return None
     while (skipping := _skip_zeros(found)) is not None:
@@ -154,6 +180,47 @@ def as_contraction(group: Group, blocks: Blocks | None = None) -> Contraction | 
     return Contraction(
         stage.axes, sums.axes, operands, sums.total, epilogue, stage.target, blocks=blocks
     )
+
+
+def _as_pairing(group: Group) -> Contraction | None:
+    """None for a plain sum of products, for which there are instructions and Winograd's method."""
+    stage, reduction = group.shallow, group.shallow.reduction
+    if reduction is None or not reduction.axes or ex.variables(reduction.start):
+        return None
+    term, factors = reduction.term, dict[tvm_ffi.StructuralKey, Var]()
+    if len(_distinct_loads(term)) == 1:
+        term = group.expand(term)
+    product = _product(term, stage.all_axes)
+    if reduction.combine is tirx.Add and product is not None:
+        everywhere = [
+            f for f in (product.a, product.b) if len(ex.axes_in(f, stage.axes)) == len(stage.axes)
+        ]
+        if not any(len(_distinct_loads(factor)) > 1 for factor in everywhere):
+            return None
+
+    def named(node: Expr) -> Expr:
+        is_shared = len(ex.axes_in(node, stage.axes)) < len(stage.axes)
+        is_read = isinstance(ex.uncast(node), TensorLoad) or ex.called(node) == "if_then_else"
+        if not (ex.loads(node) and (is_shared or is_read)):
+            return node
+        return factors.setdefault(tvm_ffi.StructuralKey(node), tirx.Var("x", ex.dtype_of(node)))
+
+    formula = tvm_ffi.structural_map(term, (tvm.ir.Expr, named), order="pre")
+    values = tuple(factors.values())
+    if len(values) != 2 or ex.variables(formula) != set(values):
+        return None
+    left, right = (_operand(key.key, stage, group) for key in factors)
+    if all(len(ex.axes_in(x.formula, stage.axes)) == len(stage.axes) for x in (left, right)):
+        return None  # no value would be used twice
+    pairing = Pairing(values, replace(reduction, term=formula))
+    axes = stage.axes, reduction.axes
+    return Contraction(
+        *axes, (left, right), reduction.total, stage.value, stage.target, pairing=pairing
+    )
+
+
+def _distinct_loads(value: Expr) -> set[tvm_ffi.StructuralKey]:
+    return set(map(tvm_ffi.StructuralKey, ex.loads(value)))
 
 
 def _quantized_factors(stage: Compute, group: Group) -> list[Expr]:
@@ -318,4 +385,11 @@ def _merge_axes(found: Contraction) -> Contraction:
     gone |= spatial
     left, right = (replace(o, value=ex.substitute(o.value, gone)) for o in found.operands)
     epilogue, target = ex.substitute(found.epilogue, gone), ex.substitute(found.target, gone)
-    return Contraction(axes, reduced, (left, right), found.total, epilogue, target, found.guard)
+    return replace(
+        found,
+        axes=axes,
+        reduce_axes=reduced,
+        operands=(left, right),
+        epilogue=epilogue,
+        target=target,
+    )

@@ -14,7 +14,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from dataclasses import dataclass, replace
 
 import tvm
@@ -29,7 +29,7 @@ from space.analysis.stages import Compute, Reduction
 from space.code import SERIAL, UNROLLED, VECTOR, Code, threaded
 from space.cpu import Cpu
 from space.knobs import Choose
-from space.nest import Access, Loop, Nest, Work
+from space.nest import LINE_BYTES, Access, Loop, Nest, Work
 from space.sketches.sketch import Plan, choose_threads, first
 
 _MOST_SEGMENTS = 8
@@ -43,13 +43,14 @@ Slots = list[tuple[Expr, int]]  # vectors handled side by side: each one's first
 class GenericSketch:
     name, version = "generic", 1
 
-    def __init__(self, stage: Compute, cpu: Cpu) -> None:
+    def __init__(self, stage: Compute, cpu: Cpu, constants: Set[Buffer] = frozenset()) -> None:
         self.stage, self.cpu = normalized(stage), cpu
         stage = self.stage
         self._hot = stage.reduction.term if stage.reduction else stage.value
         accesses = [stage.target, *ex.loads(self._hot)]
         self._addresses = [ex.address(access) for access in accesses]
         self._sizes = [ex.bytes_of(ex.dtype_of(access)) for access in accesses]
+        self._constant = [access.source in constants for access in accesses]
         self._operations = ex.operations(self._hot) + bool(stage.reduction)
         self._finishing = ex.operations(stage.value) if stage.reduction else 0
         self._lanes = cpu.vector_bytes // max(*self._sizes, ex.bytes_of(ex.dtype_of(self._hot)))
@@ -125,8 +126,10 @@ class GenericSketch:
             by_segments = stores and len(cuts(axis, [condition])) > 2
             if axis.var in free and not by_segments:  # TVM then runs the lanes one by one
                 return Work(0, 0, 0, lanes * (self._operations + reads + 3))
-        scalar = self._gathers(axis) * lanes * 2 + 2 * len(self._conditions)
-        return Work(self._operations, reads, stores, scalar)
+        gathered = self._gathers(axis) * (lanes - 1)
+        branching = sum(map(ex.operations, self._conditions))
+        arithmetic = max(1, self._operations - branching)
+        return Work(arithmetic, reads + gathered, stores, len(self._conditions), gathered)
 
     def _describe(self, nest: _Nest, kind: str) -> Nest:
         stage, width = self.stage, nest.lanes * nest.vectors
@@ -140,12 +143,9 @@ class GenericSketch:
             Loop("outer", repeats / inner),
             Loop("inner", inner),
         )
-        unique_bytes = sum(
-            size * ex.points(axis for axis in stage.all_axes if address.step(axis) != 0)
-            for size, address in zip(self._sizes, self._addresses, strict=True)
-        )
-        accesses = (Access(unique_bytes / (tasks * repeats), ("task", "outer", "inner")),)
+        accesses = tuple(self._accesses(nest, kind, tasks * repeats))
         step = Work(*(count * nest.vectors for count in self._costs.get(kind, Work(1, 1, 1))))
+        step = step._replace(scalar=step.scalar + 3 * (not nest.unroll))  # for the loop itself
         finishing = Work(scalar=4)
         if kind == "reduce":
             finishing = Work(2 * nest.vectors + 6 + self._finishing, 1, 1, 12)
@@ -154,7 +154,23 @@ class GenericSketch:
         chains = nest.vectors if stage.reduction else 0
         unroll = ex.points(stage.reduce_axes) if nest.unroll and kind == "spatial" else 1
         useful = nest.lanes / self._lanes
-        return Nest(loops, accesses, step, finishing, (1, nest.vectors), chains, 4, unroll, useful)
+        tile, registers = (1, nest.vectors), nest.vectors + 2
+        return Nest(loops, accesses, step, finishing, tile, chains, registers, unroll, useful)
+
+    def _accesses(self, nest: _Nest, kind: str, steps: float) -> Iterator[Access]:
+        stage, width = self.stage, nest.lanes * nest.vectors
+        down = stage.reduce_axes[-1] if stage.reduce_axes and kind == "spatial" else None
+        for address, size, constant in zip(
+            self._addresses, self._sizes, self._constant, strict=True
+        ):
+            points = ex.points(axis for axis in stage.all_axes if address.step(axis) != 0)
+            access = Access(size * min(points / steps, width), ("task", "outer", "inner"), constant)
+            across = abs(address.step(nest.axis) or 0) * size
+            if down is not None and (jump := abs(address.step(down) or 0)) > width:
+                access = access._replace(run_bytes=width * size, stride_bytes=jump * size)
+            yield access
+            if across > LINE_BYTES:  # each lane has a line of its own, which later rows need again
+                yield Access(width * LINE_BYTES, ("inner",), False, LINE_BYTES, across)
 
 
 def write_stage(code: Code, stage: Compute, cpu: Cpu, parallel: bool) -> None:

@@ -98,6 +98,7 @@ def recognize(found: Contraction) -> Convolution | None:
         or len(data.windows) != 2
         or weights.windows
         or found.guard is not True
+        or found.pairing
     ):
         return None
     if reads_integers(weights.value):  # transformed, they would be many times their stored size
@@ -317,8 +318,10 @@ class _Layout:
         pixels = size**2 if is_input else self.outputs**2
         scalar = pixels * (1 if address.step(channel) in (0, 1) else 2 * self._lanes)
         arithmetic = 2 * size * operations_at_6 * size**2 / 36
+        # In one block, the threads share out the tiles here and the planes in the matmuls.
+        foreign = 1 - 1 / self._threads if self.blocks == 1 else 0
         accesses = (
-            Access(size**2 * self._lanes * 4, ("tile", "channel")),
+            Access(size**2 * self._lanes * 4, ("tile", "channel"), foreign=foreign),
             Access(self.outputs**2 * self._lanes * 4, ("block", "tile", "channel")),
         )
         return Nest(loops, accesses, Work(arithmetic, 2 * size**2, 2 * size**2, scalar))

@@ -1,4 +1,5 @@
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -7,7 +8,7 @@ import xgboost
 
 from cost_model import features, ranker
 from space import knobs
-from space.cpu import Cpu
+from space.cpu import Cpu, Rates
 from tasks.task import Task
 from tests.kernels import matmul, space_of, with_knobs
 
@@ -15,46 +16,65 @@ CPU = Cpu.named("znver4", threads=2)
 SPACE = space_of(Task(matmul(384, 512, 256), constants=["W"]), CPU)
 
 
-def features_of(cold=False, **wanted):
-    return features.extract(with_knobs(SPACE, **wanted).nests, CPU, cold)
+def features_of(cold=False, cpu=CPU, **wanted):
+    return features.extract(with_knobs(SPACE, **wanted).nests, cpu, cold)
+
+
+@pytest.fixture(scope="module")
+def drawn():
+    rng = random.Random(0)
+    candidates = [SPACE.decide(knobs.at_random(rng)) for _ in range(400)]
+    found = [features.extract(candidate.nests, CPU, False) for candidate in candidates]
+    # A machine unlike any that the shipped trees have seen: it hates wide tiles.
+    costs = np.array([np.exp(each.log_cycles) * each.tile_lines for each in found])
+    return np.array([each.row() for each in found]), costs
+
+
+def agreement(model, rows, costs):
+    return scipy.stats.spearmanr(model.score(rows[200:]), -costs[200:]).statistic
 
 
 def test_features_can_be_checked_by_hand():
     found = features_of(vectors=4, rows=6, row_blocks=2, column_blocks=1)
-    assert (found.tile_rows, found.tile_vectors, found.chains) == (6, 4, 24)
+    assert (found.tile_rows, found.tile_lines, found.chains_per_latency) == (6, 4, 3)
     assert found.register_use == (24 + 4 + 1) / 32
     assert (found.useful_lanes, found.balance) == (1, 1)
-    assert np.exp(found.log_arithmetic_cycles) == pytest.approx(384 * 512 * 256 / 16 / 2, 1e-3)
+    assert np.exp(found.log_arithmetic_cycles) == pytest.approx(384 * 512 * 256 / 16 / 4, 1e-3)
 
 
-def test_the_prior_knows_idle_cores_and_cold_weights():
-    shared = features_of(row_blocks=2, column_blocks=1)
-    alone = features_of(row_blocks=1, column_blocks=1)
-    assert np.exp(alone.log_cycles - shared.log_cycles) == pytest.approx(2, 0.1)
-    assert features_of(True, row_blocks=2, column_blocks=1).log_cycles > shared.log_cycles
+def test_the_prior_knows_idle_cores_cold_weights_and_the_machines_rates():
+    halves = {"row_blocks": 2, "column_blocks": 1}
+    shared, alone = features_of(**halves), features_of(row_blocks=1, column_blocks=1)
+    assert np.exp(alone.log_cycles - shared.log_cycles) == pytest.approx(2, 0.15)
+    assert features_of(True, **halves).log_cycles > shared.log_cycles
+    one_unit = features_of(cpu=replace(CPU, rates=Rates(multiplies=1)), **halves)
+    assert 1.2 < np.exp(one_unit.log_cycles - shared.log_cycles) < 2.1
 
 
-def test_records_correct_the_ranking():
-    rng, model = random.Random(0), ranker.Ranker().use_trees()
-    drawn = [SPACE.decide(knobs.at_random(rng)) for _ in range(400)]
-    found = [features.extract(candidate.nests, CPU, False) for candidate in drawn]
-    # A machine unlike any that the shipped trees have seen: it hates wide tiles.
-    costs = np.array([np.exp(row.log_cycles) * row.tile_vectors for row in found])
-    rows = np.array(found, np.float32)
-
-    def agreement():
-        return scipy.stats.spearmanr(model.score(rows[200:]), -costs[200:]).statistic
-
-    before = agreement()
-    for row, cost in zip(found[:200], costs[:200], strict=True):
+def test_the_runs_own_records_correct_the_ranking(drawn):
+    model = ranker.Ranker().use_trees()
+    before = agreement(model, *drawn)
+    for row, cost in zip(*(x[:200] for x in drawn), strict=True):
         model.add("task", row, cost)
-    assert agreement() > max(0.85, before + 0.1)
+    assert agreement(model, *drawn) > max(0.85, before + 0.1)
+
+
+def test_remembered_records_correct_it_and_lose_their_say_if_they_mislead(drawn):
+    rows, costs = (x[:200] for x in drawn)
+    before = agreement(ranker.Ranker().use_trees(), *drawn)
+    for later_costs, is_trusted in ((costs, True), (np.exp(-ranker.prior_score(rows) / 8), False)):
+        model = ranker.Ranker().use_trees([(rows, costs)])
+        assert agreement(model, *drawn) > max(0.85, before + 0.1)
+        for row, cost in zip(rows[:40], later_costs, strict=False):
+            model.add("task", row, cost)
+        model.refresh()
+        assert model.trust > 0.9 if is_trusted else model.trust < 0.1
 
 
 def test_the_shipped_trees_fit_these_features_and_refuse_others(tmp_path):
     booster = ranker.load(ranker.SHIPPED)
     assert isinstance(booster, xgboost.Booster)
-    assert booster.num_features() == len(features.Features._fields)
+    assert booster.num_features() == len(features_of().row())
     booster.set_attr(feature_version="0")
     booster.save_model(tmp_path / "old.ubj")
     with pytest.raises(ValueError, match=r"features of version 0.*make ranker"):

@@ -10,18 +10,24 @@ import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import psutil
 import pytest
+from click.testing import CliRunner
+from onnxruntime import InferenceSession, quantization
 
 import tuner
 from benchmarks.stock_cluster import StockCluster
 from space.cpu import Cpu, detect
 from space.knobs import Config
 from space.space import Space
+from tests.tasks.graph import networks
 from tests.tuner import candidates
 from tests.tuner.processes import Forked, collect_all, command, is_dead, wait_until
+from tuner.cli import tune
 from tuner.errors import RunnerError
 from tuner.measure.job import Job, Status, TaskSpec
+from tuner.model.agreement import difference
 from tuner.runtime.host import cores
 
 distributed = pytest.importorskip("distributed", reason="needs the `dask` extra")
@@ -92,6 +98,21 @@ def test_a_mixed_cluster_is_told_its_kinds(client):
     with pytest.raises(tuner.InputError, match=f"'i486', which fits none of the kinds: {one}"):
         ClusterRunner(client, cpu="i486")
     assert client.status == "running"
+
+
+def test_a_quantized_model_over_a_range_tunes_into_postgresql(cluster, client, postgres, tmp_path):
+    text = """net (float[rows,64] x, float[64,96] w) => (float[rows,96] y) { y = MatMul(x, w) }"""
+    quantization.quantize_dynamic(networks.save(tmp_path, text), path := tmp_path / "int8.onnx")
+    db, axes = postgres.new_database(), {"rows": (1, 20, 70)}
+    tasks = tuner.load_tasks(path, axes=axes)
+    result = tuner.tune(tasks, trials=len(tasks) + 4, db=db, threads=1, scheduler=client)
+    assert result.latency_s is not None
+    model, session = tuner.compile_model(path, db, threads=1, axes=axes), InferenceSession(path)
+    for rows in (1, 33, 70):
+        x = {"x": np.random.default_rng(rows).standard_normal((rows, 64), np.float32)}
+        assert difference(model(x)[0], session.run(None, x)[0]) < 0.05
+    CliRunner().invoke(tune, ["report", "--db", db, "-o", tmp_path / "report.html"])
+    assert "1..70@20" in (tmp_path / "report.html").read_text()
 
 
 def test_pinned_workers_work_side_by_side_and_survive_a_crash(cluster, client, tmp_path):

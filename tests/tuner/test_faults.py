@@ -15,7 +15,6 @@ import pytest
 
 import tuner
 from database import Store
-from tests.database.conftest import postgres  # noqa: F401 (a fixture)
 from tests.tuner import candidates
 from tests.tuner.processes import Forked, command, is_dead, wait_until
 from tuner.api import tuning
@@ -229,7 +228,7 @@ def test_two_tuners_and_a_reader_share_a_database_and_the_cores(tmp_path):
     assert candidates.beside_timings(notes) == []
 
 
-def test_tuning_into_postgresql_shows_no_password(postgres, tmp_path, layers):  # noqa: F811
+def test_tuning_into_postgresql_shows_no_password(postgres, tmp_path, layers):
     url = postgres.new_database()
     run = Forked(tmp_path / "run", command, layers, "--db", url, "--trials", 3, "--json")
     assert run.status() == 0, run.err

@@ -8,11 +8,12 @@ import pytest
 
 import tuner
 from database import Store
+from space import knobs
 from space.cpu import Cpu
 from space.knobs import Config
 from space.space import Space
 from tests.kernels import matmul
-from tuner.measure.job import Outcome, Speeds, Status, Timing
+from tuner.measure.job import Job, Outcome, Speeds, Status, TaskSpec, Timing
 from tuner.search.loop import Loop, Parts
 from tuner.search.scheduler import Progress, by_payoff
 from tuner.search.settings import Settings
@@ -123,6 +124,13 @@ def test_every_task_gets_a_kernel_and_then_the_heaviest_gets_most(store):
 def test_a_task_at_its_bound_or_on_a_plateau_ends_the_run(store, latency_s, most_trials):
     result = tune(store, Machine(latency_s=lambda _: latency_s), [dense(96)], time_s=1000)
     assert (result.ended_by, result.trials <= most_trials) == ("settled", True)
+
+
+def test_a_job_that_an_earlier_loop_left_in_the_runner_is_passed_over(store):
+    machine, left = Machine(), dense(100)
+    config = Space(left.workload, CPU).decide(knobs.defaults).config
+    machine.submit(Job(spec=TaskSpec.of(left, CPU), configs=(config,)))
+    assert tune(store, machine, [dense(96)], trials=3).trials == 3
 
 
 def test_explicit_trials_are_spent_in_full(store):

@@ -32,7 +32,7 @@ def db(request, tuned, tmp_path):
     (db := tmp_path / "t.db").write_bytes(tuned)
     with contextlib.closing(sqlite3.connect(db)) as sql, sql:
         sql.execute(
-            "UPDATE records SET workload = ?, digest = 1, latency_s = 2e-9, "
+            "UPDATE records SET workload = ?, digest = 1, latency_s = 2e-10, "
             "config = replace(config, '\"version\":1', '\"version\":77') WHERE name = ?",
             (TIMES_FIVE.key, request.param),
         )

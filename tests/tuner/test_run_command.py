@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import pty
+import re
 import sqlite3
 import subprocess
 import sys
@@ -31,6 +32,13 @@ def test_the_same_command_resumes_and_measures_nothing_twice(tmp_path):
     assert "tuner.compile(" in second.stderr
     listed = json.loads(tune(tmp_path, "db", "list", "--json").stdout)
     assert len({json.dumps(record["config"]) for record in listed}) == len(listed) == 6
+    (best,) = json.loads(tune(tmp_path, "db", "best", "--json").stdout)
+    summary = tune(tmp_path, "db", "show", str(best["id"])).stdout.partition("\n\n")[0]
+    texts = dict(line.split(maxsplit=1) for line in summary.splitlines())
+    knobs = best["config"]["groups"][0]["knobs"]
+    assert re.match(rf"{knobs['rows']} rows? by {knobs['vectors']} vector", texts["tile"])
+    assert int(re.sub(r"\D", "", texts["packed"].rpartition("into")[2])) >= 4 * 512 * 2048
+    assert float(texts["bound"].partition("x")[0]) > 0.5
 
 
 def test_a_terminal_gets_a_live_table(tmp_path):

@@ -102,9 +102,12 @@ def run(
             import database
             from tasks.task import merge
             from tuner.search.loop import Loop, Parts
+            from tuner.search.machine_rates import with_rates
 
         def survey(tasks: Sequence[Task], share: Settings) -> Result:
-            loop = Loop(tasks, share, store, runner, on_change, Parts(confirms=False))
+            loop = Loop(
+                tasks, share, store, runner, on_change, Parts(cpu=parts.cpu, confirms=False)
+            )
             with _interrupting(loop), _young_garbage_only():
                 return loop.run()
 
@@ -120,6 +123,8 @@ def run(
                 check_size(tasks)
                 doing = "reading the database"
                 store = stack.enter_context(database.Store(db, create=True))
+                doing = "measuring the machine"
+                parts = Parts(cpu=with_rates(runner.cpu, runner, store, settings.time_s))
                 if any(task.tolerant_model for task in loaded):
                     from tuner.api.precision import TolerantRun
 
@@ -128,7 +133,8 @@ def run(
                     if (surveyed := tolerant.survey(survey)).ended_by == "interrupt":
                         return surveyed
                     tasks, rest = tolerant.choose()
-                loop = Loop(tasks, rest if tolerant else settings, store, runner, on_change)
+                doing = "reading the database"
+                loop = Loop(tasks, rest if tolerant else settings, store, runner, on_change, parts)
         except _OutOfTime:
             log.warning("the time ran out while %s; give the run more.", doing)
             wall_s = time.monotonic() - settings.started_s

@@ -11,9 +11,9 @@ from typing import Any, TextIO
 import click
 
 from database import DatabaseError, Filter, Record, Store, exporting, importing, pruning
-from tuner.api.records import script_of
 from tuner.cli.db_options import db_option, filter_options, json_option
 from tuner.errors import printable
+from tuner.measure.startup import import_tvm_alone
 from tuner.report.words import counted, duration, gflops, groups, sketches
 from tuner.runtime.table import format_table
 
@@ -67,24 +67,28 @@ def list_(location: str, where: Filter, limit: int | None, as_json: bool) -> Non
 @db_option
 @json_option
 def show(record_id: int, location: str, as_json: bool) -> None:
-    """Show one record in full: its Config, timings and scheduled TVMScript."""
+    """Say what a record's kernel does, then show its Config, timings and TVMScript."""
     with Store(location) as store:
         record = store.record(record_id)
         if record is None:
             raise click.UsageError(
                 f"{store.label} has no record {record_id}; `tune db list` shows the ids."
             )
-        machine = store.machine(record.machine)
+        import_tvm_alone()
+        from tuner.report.kernel_summary import summary
+        from tuner.search.lookup import program_of
+
+        machine, script, lines = store.machine(record.machine), None, []
         try:
-            script = script_of(store, record)
+            script = (program := program_of(store, record)).script()
+            lines = [*summary(store, record, program), ("", "")]
         except ValueError as error:
-            script = None
             click.echo(printable(f"No TVMScript: {error}"), err=True)
     if as_json:
         click.echo(json.dumps(exporting.plain(record) | {"script": script}, indent=2))
         return
-    for label, value in _details(record, machine.cpu if machine else "unknown CPU"):
-        click.echo(f"{label:<11}{printable(value)}")
+    for label, value in (*lines, *_details(record, machine.cpu if machine else "unknown CPU")):
+        click.echo(f"{label:<11}{printable(value)}".rstrip())
     if script:
         click.echo("\n" + "\n".join(map(printable, script.splitlines())))
 

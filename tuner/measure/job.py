@@ -8,13 +8,13 @@ import sys
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 if TYPE_CHECKING:  # A pool starts its workers before this process has imported TVM.
     import numpy as np
 
     from space.analysis.sizes import Range
-    from space.cpu import Cpu
+    from space.cpu import Cpu, Rates
     from space.extensions import Extensions
     from space.knobs import Config
     from tasks.task import Task
@@ -45,6 +45,12 @@ class TaskSpec:
     cold: bool
     extensions: bytes
     cpu: Cpu  # what the code is for; a worker that cannot run that checks a portable form
+
+    @classmethod
+    def empty(cls, cpu: Cpu) -> TaskSpec:
+        """For a job that is about the machine alone."""
+        nothing: dict[str, Any] = {"constants": (), "sizes": (), "inputs": None, "extensions": b""}
+        return cls(key="", func_json="", tensor_bytes=0, cold=False, cpu=cpu, **nothing)
 
     @classmethod
     def of(cls, task: Task, cpu: Cpu) -> TaskSpec:
@@ -82,7 +88,10 @@ def _by_value(extensions: Extensions) -> bytes:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Job:
-    """Build and check each Config, then time them in turns. A trial is one Config, for one turn."""
+    """Build and check each Config, then time them in turns. A trial is one Config, for one turn.
+
+    A job with no Config measures the machine's `Rates`.
+    """
 
     spec: TaskSpec
     configs: tuple[Config, ...]
@@ -119,6 +128,7 @@ class Outcome:
     speeds: Speeds | None = None  # if it was timed
     phases_s: dict[str, float] = field(default_factory=dict)
     failed_config: int | None = None  # the index of the one to blame, if that is known
+    rates: Rates | None = None
 
 
 class Runner(Protocol):

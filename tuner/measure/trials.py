@@ -19,7 +19,7 @@ import tvm
 from tvm_ffi import serialization
 
 from space.analysis.workload import Workload
-from space.cpu import detect
+from space.cpu import Cpu, Rates, detect
 from space.intrinsics.portable import portable
 from space.knobs import Refused
 from space.program import Program
@@ -29,6 +29,7 @@ from tuner.measure.fixture import Fixture, Guarded, StrayWrite, WrongResult
 from tuner.measure.job import Job, Outcome, Speeds, Status, TaskSpec, Timing
 from tuner.measure.native import Call, LoadedKernel, Native
 from tuner.measure.probe import Probe
+from tuner.measure.rates import RateMeter
 
 _SAMPLE_S = 100e-6  # calls shorter than this are timed in batches
 _TURN_S = 0.006
@@ -98,6 +99,8 @@ class Trials:
     def run(self, job: Job) -> Outcome:
         self._phases_s.clear()
         try:
+            if not job.configs:
+                return Outcome(Status.OK, rates=self._rates(job.spec.cpu))
             task = self._task(job.spec)
             checked = [self._checked(task, job, index) for index in range(len(job.configs))]
             if job.checks_whole_range:
@@ -140,6 +143,12 @@ class Trials:
             raise _Failure(status, reason, index) from error
         finally:
             self._phases_s["check" if name == "reference" else name] += used_s() - started_s
+
+    def _rates(self, cpu: Cpu) -> Rates:
+        with self._phase("build", Status.BUILD_FAILED):
+            meter = RateMeter(self._native, cpu)
+        with self._supervisor.alone(1):
+            return meter.measure()
 
     def _task(self, spec: TaskSpec) -> _TaskCache:
         task = self._tasks.pop(spec.key, None)

@@ -53,17 +53,19 @@ def choose_programs(
         is_timed_alike = known is not None and (known.threads, known.cache) == (cpu.threads, "cold")
         return known is not None and is_timed_alike and lookup.is_alike(known, cpu)
 
-    with Programs(cpu, exact) as programs:
-        with database.open_existing(db) or contextlib.nullcontext() as store:
-            label = store.label if store else f"{db}, which does not exist"
-            if store:
-                found = programs.stored(store, {task: key_of(store, task) for task in distinct})
-            if store and len(found) < len(distinct):
-                earlier = EarlierTuning(store, distinct, functools.partial(suits, store), exact)
-                warns = warns and not earlier.covers_the_model(found, path)
-                missing = (task for task in distinct if task.key not in found)
-                configs = {task: config for task in missing if (config := earlier.config_for(task))}
-                found |= programs.adapted(configs)
+    with (
+        database.open_existing(db) or contextlib.nullcontext() as store,
+        Programs(cpu, exact, store) as programs,
+    ):
+        label = store.label if store else f"{db}, which does not exist"
+        if store:
+            found = programs.stored(store, {task: key_of(store, task) for task in distinct})
+        if store and len(found) < len(distinct):
+            earlier = EarlierTuning(store, distinct, functools.partial(suits, store), exact)
+            warns = warns and not earlier.covers_the_model(found, path)
+            missing = (task for task in distinct if task.key not in found)
+            configs = {task: config for task in missing if (config := earlier.config_for(task))}
+            found |= programs.adapted(configs)
         untuned = [task for task in distinct if task.key not in found]
         if untuned and warns:
             place = "this machine" if is_native else f"the target {cpu.name}"

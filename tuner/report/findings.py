@@ -11,6 +11,7 @@ import numpy as np
 
 from database import Machine, Record, Run, Store
 from tuner.model.precision.decision import SURVEY, Decision, decisions_of
+from tuner.report.words import axis_sizes
 
 _FEWEST_TO_RANK = 4
 
@@ -25,6 +26,7 @@ class Layer:
     bytes_moved: int
     best: Record | None
     trials: list[Record]
+    sizes: str  # of its symbolic extents
 
     @property
     def total_s(self) -> float:
@@ -198,7 +200,9 @@ def _model(store: Store, run: Run, runs: list[Run]) -> Model:
         if workload := store.workload(pair[0]):
             trials = [trial for trial in store.history(*pair) if trial.run_id in known]
             size = workload.flops, workload.bytes_moved
-            layers.append(Layer(names[pair], count, *size, store.best(*pair), trials))
+            layers.append(
+                Layer(names[pair], count, *size, store.best(*pair), trials, axis_sizes(pair[0]))
+            )
     used = {trial.run_id for layer in layers for trial in layer.trials} | {run.id}
     return Model(
         run=run,

@@ -36,6 +36,11 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def axis_sizes(workload_key: str) -> str:
+    """Those of a workload's symbolic extents, as `--axis` takes them. Empty if it has none."""
+    return workload_key.partition("@")[2].replace(":", "@").replace(",", ", ")
+
+
 def groups(config: dict[str, Any]) -> list[Group]:
     """Read a Config without the space, which may have changed since it was stored."""
     return [Group(group["sketch"], group["knobs"]) for group in config["groups"]]

@@ -26,7 +26,7 @@ from space.cpu import Cpu
 from space.knobs import Config
 from tasks.task import Task
 from tuner.measure.job import Job, Outcome, Runner, Speeds, Status
-from tuner.search import finals
+from tuner.search import finals, memory
 from tuner.search.finals import Final, Timed
 from tuner.search.result import PHASES, Result
 from tuner.search.run_records import RunRecords
@@ -41,7 +41,8 @@ log = logging.getLogger("tuner")
 _FINISHING = 0.75  # the share of the budget after which the searches descend
 _GRACE = 0.02  # the share of the budget by which the last final may overrun it
 _CALM_VACANCIES = 8  # with more places than this to fill, the search is what holds the run back
-_TREES_PAY_S = 5.0  # with less time left, importing XGBoost costs more than it gains
+_TREES_PAY_S = 8.0  # with less time, importing XGBoost costs more than it gains
+_REMEMBERED_PER_S = 1.5  # workloads, for each second of the budget
 _POLL_S = 0.25
 
 
@@ -54,7 +55,8 @@ class Parts:
     heuristics: Heuristics = field(default_factory=Heuristics)
     times: bool = True  # or else candidates are only checked
     confirms: bool = True
-    cpu: Cpu | None = None  # what the code is for, if that is not the runner's CPU
+    cpu: Cpu | None = None  # what the code is for, with its rates; by default, the runner's CPU
+    memory: Store | None = None  # whose records to learn from, if not the run's own store's
     clock: Callable[[], float] = time.monotonic
 
 
@@ -84,6 +86,11 @@ class Loop:
         with self._phase("storage"):
             self._records = RunRecords(store, settings, self.tasks, cpu)
             self._resume()
+        if settings.strategy == "model" and self._left_s > _TREES_PAY_S:
+            with self._phase("search"):
+                most = int(min(memory.MOST_WORKLOADS, _REMEMBERED_PER_S * self._left_s))
+                earlier = memory.remembered(self._parts.memory or store, cpu, tasks, most)
+                self._parts.ranker.use_trees(earlier)
 
     @property
     def elapsed_s(self) -> float:
@@ -194,9 +201,6 @@ class Loop:
         return None
 
     def _ask(self, state: TaskState, hurried: bool) -> Proposal | None:
-        is_under_way = self.trials >= self._runner.capacity and not self._awaits_kernels
-        if self.settings.strategy == "model" and is_under_way and self._left_s > _TREES_PAY_S:
-            self._parts.ranker.use_trees()
         state.search = state.search or self._start_search(state)
         is_finishing = self.share_done > _FINISHING
         if mix := state.shared_range(is_finishing):
@@ -320,7 +324,8 @@ class Loop:
                 self._phases_s[phase] += seconds
             if outcome.speeds is not None:
                 self._speeds.append(outcome.speeds)
-            self._under_way.pop(job)(outcome)
+            if job in self._under_way:  # or else an earlier user of the runner gave up on it
+                self._under_way.pop(job)(outcome)
         self._on_change(self)
 
     @contextlib.contextmanager

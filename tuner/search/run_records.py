@@ -9,11 +9,11 @@ from importlib.metadata import version
 import tvm
 
 import database
-from database.verdicts import disqualify
 from space.analysis.workload import Workload
-from space.cpu import Cpu
+from space.cpu import Cpu, Rates
 from space.knobs import Config
 from tuner.measure.job import Outcome, Speeds, Timing
+from tuner.search import machine_rates
 from tuner.search.finals import FINALISTS, Timed
 from tuner.search.lookup import stored_workload
 from tuner.search.settings import Settings
@@ -32,6 +32,8 @@ class RunRecords:
     ) -> None:
         self._store, self._exact = store, settings.exact
         chosen = {name: getattr(settings, name) for name in _STORED_SETTINGS} | dict(settings.notes)
+        if cpu.rates != Rates():
+            chosen[machine_rates.SETTING] = cpu.rates._asdict()
         versions = version("tensor-tuner"), tvm.__version__
         tasks = [_described(state, cpu) for state in states]
         self._run_id = store.start_run(database.RunInfo(settings.source, chosen, *versions, tasks))
@@ -49,7 +51,7 @@ class RunRecords:
         return self._store.program(timed.record_id)
 
     def disqualify(self, timed: Timed, outcome: Outcome) -> None:
-        disqualify(self._store, timed.record_id, outcome.status.value, outcome.reason)
+        self._store.disqualify(timed.record_id, outcome.status.value, outcome.reason)
 
     def history(self, state: TaskState) -> list[database.Record]:
         return self._store.history(state.task.key, state.machine)

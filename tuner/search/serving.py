@@ -32,6 +32,7 @@ from tuner.measure.limits import check_size
 from tuner.measure.pool import LocalPool
 from tuner.search import lookup
 from tuner.search.loop import Loop, Parts
+from tuner.search.machine_rates import with_rates
 from tuner.search.scheduler import until_served
 from tuner.search.settings import Settings
 from tuner.search.strategies import Proposal, RandomSearch
@@ -63,8 +64,9 @@ class _Following(RandomSearch):
 class Programs:
     """Finds programs for one CPU. It writes no database, and starts workers only if it must."""
 
-    def __init__(self, cpu: Cpu, exact: bool) -> None:
-        self._cpu, self._exact = cpu, exact
+    def __init__(self, cpu: Cpu, exact: bool, memory: Store | None = None) -> None:
+        """First picks learn from the records in `memory`."""
+        self._cpu, self._exact, self._memory = cpu, exact, memory
         self._cleanup = contextlib.ExitStack()
 
     def __enter__(self) -> Self:
@@ -120,7 +122,10 @@ class Programs:
             return {}, {}
         check_size(list(tasks))
         settings = Settings(trials=64 * len(tasks), exact=self._exact)
-        parts = Parts(scheduler=until_served, times=False, cpu=self._cpu)
+        cpu = self._cpu
+        if cpu == self._pool.cpu:
+            cpu = with_rates(cpu, self._pool, self._memory)
+        parts = Parts(scheduler=until_served, times=False, cpu=cpu, memory=self._memory)
         found, failures = {}, {}
         with MemoryStore() as store:
             loop = Loop(tasks, settings, store, self._pool, parts=parts)
@@ -181,7 +186,7 @@ class Programs:
             )
             self._pool.submit(jobs[-1])
         while len(outcomes) < len(jobs):
-            outcomes.update(self._pool.collect(1))
+            outcomes.update(pair for pair in self._pool.collect(1) if pair[0].configs)
         return [outcomes[job] for job in jobs]
 
 

@@ -11,7 +11,6 @@ from typing import NamedTuple
 import numpy as np
 
 from cost_model import features
-from cost_model.features import Features
 from cost_model.ranker import SCORE_PER_LOG, Ranker
 from space import knobs
 from space.knobs import Config, Refused
@@ -82,7 +81,6 @@ class RandomSearch:
 @dataclass(eq=False)
 class _Entry:
     candidate: Candidate
-    features: Features
     row: np.ndarray
     score: float = 0.0
     scored_by: int | None = None  # which training of the ranker
@@ -161,7 +159,7 @@ class ModelSearch(RandomSearch):
         self._measured = sorted([*self._measured, (cost, entry)], key=lambda pair: pair[0])
         del self._measured[_LEADERS:]  # an entry is large, and a long run has many
         if self._use.learn:
-            self._ranker.add(self, entry.features, cost)
+            self._ranker.add(self, entry.row, cost)
 
     def _propose(self, finishing: bool, hurried: bool) -> Proposal | None:
         self._since_evolving += 1
@@ -278,4 +276,4 @@ class ModelSearch(RandomSearch):
     def _entry(self, candidate: Candidate) -> _Entry:
         found = features.extract(candidate.nests, self.space.cpu, self._cold)
         self.least_cycles = min(self.least_cycles, math.exp(found.log_arithmetic_cycles))
-        return _Entry(candidate, found, np.array(found, np.float32))
+        return _Entry(candidate, found.row())

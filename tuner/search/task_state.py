@@ -12,6 +12,7 @@ from space.space import Space
 from tasks.task import Task
 from tuner.measure import call_sizes
 from tuner.measure.job import Job, Outcome, Speeds, TaskSpec
+from tuner.search.bounds import bounds
 from tuner.search.finals import Timed
 from tuner.search.result import TaskResult
 from tuner.search.scheduler import Progress
@@ -94,13 +95,8 @@ class TaskState:
     def update_bound(self, speeds: Speeds) -> None:
         """Not from one trial's `speeds`: a slow probe would settle the task for good."""
         assert self.search is not None
-        cpu, size_bytes = self._cpu, self.task.bytes_moved
-        flops_per_cycle = cpu.threads * cpu.vector_units * 2 * cpu.vector_bytes / 4
-        computing_s = self.search.least_cycles * flops_per_cycle / speeds.peak_flops_per_s
-        # The probe's copy misses the L2, so what fits the L2 may go faster.
-        fits = size_bytes < cpu.l2_bytes * cpu.threads
-        moving_s = size_bytes / speeds.bandwidth_bytes_per_s / (4 if fits else 1)
-        self.progress.bound_s = max(computing_s, moving_s)
+        least_cycles, bytes_moved = self.search.least_cycles, self.task.bytes_moved
+        self.progress.bound_s = max(bounds(self._cpu, least_cycles, bytes_moved, speeds))
 
     def result(self, latency_s: float | None) -> TaskResult:
         task, failure = self.task, None

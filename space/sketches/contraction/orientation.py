@@ -70,11 +70,17 @@ class Orientation:
         self.outer_rows = rows[:-2]
         self.band, self.line = [*rows[-2:], Axis.named("row", 1), Axis.named("row", 1)][:2]
         self.along = self.line if self.line.size != 1 else self.band
-        # The axes that decide whether an element of `left` is padding.
-        self.padded_by = ex.variables(left.padding.inside) if left.padding else set()
+        # The axes that decide whether an element of `left` is padding, which adds no product.
+        padding = None if found.pairing else left.padding
+        self.padded_by = ex.variables(padding.inside) if padding else set()
         self.store_step = ex.address(found.target).step(column)
         self.epilogue_operations = ex.operations(found.epilogue)
         self.epilogue_loads = len(ex.loads(found.epilogue))
+        # Tensors as large as the output: it, and each residual that the epilogue adds.
+        self.output_streams = 1 + sum(
+            ex.axes_in(read, found.axes) == list(found.axes) for read in ex.loads(found.epilogue)
+        )
+        self.is_integer = "int" in ex.dtype_of(left.value)
         self.sum_bytes = ex.bytes_of(found.dtype)
         self.output_bytes = ex.bytes_of(ex.dtype_of(found.target))
         self.dots = {dot.intrinsic.name: dot for dot in map(self._dot, intrinsics) if dot}
@@ -123,7 +129,7 @@ class Orientation:
         )
 
     def _dot(self, intrinsic: Intrinsic) -> Dot | None:
-        if intrinsic.dot_operands is None or self.depthwise:
+        if intrinsic.dot_operands is None or self.depthwise or self.found.pairing:
             return None
         (lanes,), (depth,) = intrinsic.stage.axes, intrinsic.stage.reduce_axes
         axes = [

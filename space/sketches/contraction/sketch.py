@@ -190,7 +190,10 @@ def _is_held_as(value: ex.Expr, operand: Buffer) -> bool:
 def _block_counts(extent: int, smallest: int, threads: int) -> list[int]:
     """About one count for each power of two, among those that cut `extent` nearly evenly."""
     counts = [1]
-    for wanted in [threads << shift for shift in range(9)] + [extent // smallest]:
+    shares = [
+        n for n in range(threads // 2, 1, -1) if threads % n == 0
+    ]  # with another axis cut too
+    for wanted in [*(threads << shift for shift in range(9)), extent // smallest, *shares]:
         nearby = [
             count
             for count in range(

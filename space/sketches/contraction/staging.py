@@ -17,6 +17,7 @@ from space.code import SERIAL, UNROLLED, VECTOR, Code, threaded
 from space.cpu import Cpu
 from space.intrinsics.intrinsic import as_bits
 from space.intrinsics.matcher import narrowed
+from space.nest import LINE_BYTES
 from space.sketches.contraction.orientation import Side
 from space.sketches.contraction.tiling import Tiling
 from space.sketches.generic import write_stage
@@ -24,7 +25,7 @@ from space.sketches.generic import write_stage
 Point = dict[Var, Expr]
 Ranges = Mapping[Var, tuple[Expr, Extent]]  # the first value and the count of some axes
 
-_PAGE_BYTES, _LINE_BYTES = 4096, 64
+_PAGE_BYTES = 4096
 
 
 def stage_box(
@@ -48,7 +49,7 @@ def stage_box(
 
     dtype, shape = ex.dtype_of(value), list(counts)
     if len(shape) > 1 and shape[-1] * ex.bytes_of(dtype) % (_PAGE_BYTES // 4) == 0:
-        shape[-1] += _LINE_BYTES // ex.bytes_of(dtype)  # or the rows of a tile share a cache set
+        shape[-1] += LINE_BYTES // ex.bytes_of(dtype)  # or the rows of a tile share a cache set
     once = side.constant and ranges is None
     box = (code.packed_buffer if once else code.allocate)("box", shape, dtype)
     axes = [Axis.named(dim.var.name, count) for dim, count in zip(dims, counts, strict=True)]

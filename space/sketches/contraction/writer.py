@@ -14,6 +14,7 @@ from space.analysis.expressions import Axis, Buffer, Expr
 from space.analysis.sizes import ceil_div
 from space.code import UNROLLED, VECTOR, Code, threaded
 from space.cpu import Cpu
+from space.nest import LINE_BYTES
 from space.sketches.contraction.costs import rolls_epilogue
 from space.sketches.contraction.row_tiles import Band, Bands
 from space.sketches.contraction.staging import (
@@ -26,8 +27,6 @@ from space.sketches.contraction.staging import (
 )
 from space.sketches.contraction.tiling import Tiling
 from space.sketches.generic import sweep
-
-_LINE_BYTES = 64
 
 
 @dataclass
@@ -117,7 +116,7 @@ class Writer:
 
     def _tile(self, tile: _Tile) -> None:
         code, tiling, dtype = self.code, self.tiling, self.found.dtype
-        sums = self._zeros(tile, dtype)
+        sums = self._fresh_sums(tile, dtype)
         if tiling.depth_blocks > 1:
             with code.when(tile.depth_block > 0), self._each_sum(tile) as (row, _, _, place):
                 code.store(ex.load(sums, [row, place]), tile.saved(row, place))
@@ -132,10 +131,10 @@ class Writer:
         with code.when(tile.depth_block >= last):
             self._epilogue(tile, sums)
 
-    def _zeros(self, tile: _Tile, dtype: str) -> Buffer:
+    def _fresh_sums(self, tile: _Tile, dtype: str) -> Buffer:
         sums = self.code.allocate("sums", [tile.rows, self.tiling.width], dtype, "local")
         with self._each_sum(tile) as (row, _, _, place):
-            self.code.store(ex.load(sums, [row, place]), tirx.const(0, dtype))
+            self.code.store(ex.load(sums, [row, place]), self.found.start(dtype))
         return sums
 
     def _add_products(self, tile: _Tile, sums: Buffer, block: Point) -> None:
@@ -144,7 +143,7 @@ class Writer:
 
     def _add_blocks(self, tile: _Tile, sums: Buffer, blocks: Blocks) -> None:
         with self.code.grid(blocks.axes) as block:
-            subtotals = self._zeros(tile, ex.dtype_of(blocks.subtotal))
+            subtotals = self._fresh_sums(tile, ex.dtype_of(blocks.subtotal))
             self._add_products(tile, subtotals, block)
             with self._each_sum(tile, self.tiling.live_lanes) as (row, vector, lane, place):
                 point = (
@@ -226,7 +225,7 @@ class Writer:
         if not (tiling.has_fixed_runs and self.view.band.is_fixed):
             number = ex.least(number, tiling.runs * tiling.row_tiles - 1)
         ahead = ex.points(steps) * (step_elements + number * share) + done * share
-        line = _LINE_BYTES // ex.bytes_of(ex.buffer_dtype(self._panels.buffer))
+        line = LINE_BYTES // ex.bytes_of(ex.buffer_dtype(self._panels.buffer))
         origin = tile.row(0) | {axis.var: 0 for axis in steps}
         for offset in range(0, share * tiling.unroll, line):
             wanted = self._panels.at(origin, tile.column_tile, ahead + offset)
@@ -264,7 +263,8 @@ class Writer:
                 else panels.at(point, tile.column_tile, place * tiling.depth)
             )
             if dot is None:
-                code.store(total, total + self._left(point) * right)
+                values = {self.view.left.operand: self._left(point), self.view.right.operand: right}
+                code.store(total, self.found.updated(total, values))
                 return
             left = ex.uncast(self._left(point | {dot.axis.var: step[dot.axis.var] * dot.depth}))
             origins = {dot.left: left, dot.right: right, dot.intrinsic.stage.output: total}

@@ -13,7 +13,7 @@ from tuner.model.agreement import Reference
 
 
 def reference_outputs(model, inputs):
-    whole = whole_of(model, {value.name: value.type for value in model.graph.input})
+    whole = whole_of(model, {name: np.shape(array) for name, array in inputs.items()})
     return list(Reference(whole)(inputs).values())
 
 

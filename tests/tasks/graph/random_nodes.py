@@ -80,9 +80,11 @@ class Chain:
 
 def random_case(seed, steps=6):
     chain = Chain(seed)
-    while len(chain.values) <= steps:
+    for _ in range(100 * steps):
+        if len(chain.values) > steps:
+            return chain.ending_in(chain.x)
         chain.attempt(chain.pick(STEPS))
-    return chain.ending_in(chain.x)
+    raise AssertionError("hardly any step fits; does the reference still run?")
 
 
 def activation(c):

@@ -66,7 +66,7 @@ class Estimates:
         return layer.weights.size * format.weight_bits / 8 / _MEMORY_BYTES
 
     def _computing_cycles(self, layer: Layer, format: Format) -> float:
-        per_cycle = self._cpu.vector_units * self._cpu.vector_bytes / 4
+        per_cycle = self._cpu.rates.multiplies * self._cpu.vector_bytes / 4
         cycles = self._elements[layer] * layer.terms / per_cycle
         if layer.is_depthwise:
             return cycles

@@ -1,0 +1,80 @@
+"""What a record's kernel does, in a few lines."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterator
+
+from tvm import tirx
+
+from cost_model import features
+from database import Machine, Record, Store
+from space.analysis import expressions as ex
+from space.cpu import detect
+from space.knobs import Config, Refused
+from space.program import Program
+from space.space import Space
+from tuner.measure.job import Speeds
+from tuner.report.words import Group, axis_sizes, counted, duration, groups, three_digits
+from tuner.search.bounds import bounds
+from tuner.search.lookup import stored_workload
+
+
+def summary(store: Store, record: Record, program: Program) -> Iterator[tuple[str, str]]:
+    """Labels and their texts."""
+    machine, chosen = store.machine(record.machine), groups(record.config)
+    if sizes := axis_sizes(record.workload):
+        sharing = len(record.config.get("smaller", ()))
+        others = f"; the smaller calls have {counted(sharing, 'other schedule')}" * (sharing > 0)
+        yield "sizes", sizes + others
+    if not chosen:
+        yield "kernel", "the program as it was written, with no schedule"
+    for group in chosen:
+        if "vectors" in group.knobs:
+            yield "tile", _tile(group)
+    is_parallel = any(x.kind == tirx.ForKind.PARALLEL for x in ex.find(program.main, tirx.For))
+    if machine:
+        yield "threads", str(machine.threads) if is_parallel else f"1 of {machine.threads}"
+    yield "packed", _packed(program)
+    if machine and record.latency_s and (text := _distance(store, record, machine)):
+        yield "bound", text
+
+
+def _tile(group: Group) -> str:
+    knobs, vectors = group.knobs, counted(group.knobs["vectors"], "vector")
+    if "rows" not in knobs:
+        along = "the reduction" if knobs.get("lanes_along") == "reduce" else "the output"
+        return f"{vectors} along {along}"
+    instruction = str(knobs.get("instruction", "multiply_add")).replace(
+        "multiply_add", "plain arithmetic"
+    )
+    method = f", inside Winograd's F({knobs['outputs']},3)" if "outputs" in knobs else ""
+    return f"{counted(knobs['rows'], 'row')} by {vectors} in registers, on {instruction}{method}"
+
+
+def _packed(program: Program) -> str:
+    if program.pack is None:
+        return "nothing"
+    names = [param.name for param in program.pack.params[: len(program.pack_arguments)]]
+    size_bytes = sum(math.prod(shape) * ex.bytes_of(dtype) for shape, dtype in program.packed)
+    return f"{', '.join(names)}: once, into {size_bytes:,} bytes"
+
+
+def _distance(store: Store, record: Record, machine: Machine) -> str | None:
+    """Only the record's own machine has the space that counts its instructions."""
+    cpu, stored = detect(machine.threads), store.workload(record.workload)
+    run = next((run for run in store.runs() if run.id == record.run_id), None)
+    if not (stored and run and run.peak_flops_per_s and run.bandwidth_bytes_per_s):
+        return None
+    if record.machine not in cpu.machine_keys(machine.cache) or not record.latency_s:
+        return None
+    with contextlib.suppress(Refused):
+        nests = Space(stored_workload(stored), cpu).replay(Config.from_dict(record.config)).nests
+        cycles = math.exp(features.extract(nests, cpu, False).log_arithmetic_cycles)
+        speeds = Speeds(0, run.peak_flops_per_s, run.bandwidth_bytes_per_s)
+        least = bounds(cpu, cycles, stored.bytes_moved, speeds)
+        cause = "arithmetic" if least.arithmetic_s >= least.memory_s else "memory traffic"
+        ratio = three_digits(record.latency_s / max(least))
+        return f"{ratio}x the {duration(max(least))} that its {cause} needs"
+    return None
