@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install torch demo test test-lowest check bench ranker
+.PHONY: install torch demo test test-lowest check bench ranker picture
 
 install: $(INSTALLED)
 
@@ -45,7 +45,7 @@ check: $(INSTALLED)
 	$(BIN)/lint-imports
 
 # About four hours, on a machine with nothing else to do. Each module also runs alone.
-BENCHMARKS := resnet workloads ansor tuning_curve first_pick search replay scale onnx_models \
+BENCHMARKS := resnet workloads ansor first_pick search replay scale onnx_models \
 	onnx_nodes ranges precision pytorch serving database layer_lists cluster
 
 bench: $(INSTALLED)
@@ -53,3 +53,6 @@ bench: $(INSTALLED)
 
 ranker: $(INSTALLED)
 	$(BIN)/python -m benchmarks.train_ranker
+
+picture: $(INSTALLED)
+	$(BIN)/python -m benchmarks.picture
