@@ -113,12 +113,20 @@ class Workload:
 
     @functools.cached_property
     def bytes_moved(self) -> int:
-        """The size of all arguments: the least that a typical call reads and writes."""
+        """The size of all arguments in a typical call."""
         return sum(map(buffer_bytes, self.params))
 
     @functools.cached_property
+    def bytes_accessed(self) -> int:
+        """The part of that which a call can touch. A gather or a slice leaves the rest alone."""
+        return sum(
+            min(buffer_bytes(param), sum(_bytes_accessed(stage, param) for stage in self.stages))
+            for param in self.params
+        )
+
+    @functools.cached_property
     def tensor_bytes(self) -> int:
-        """That, and the size of the tensors between its stages."""
+        """The size of all arguments, and of the tensors between its stages."""
         between = stages.statements(self.sized)[1]
         known = (buffer for buffer in between if None not in ex.shape_of(buffer))
         return self.bytes_moved + sum(map(buffer_bytes, known))
@@ -152,6 +160,16 @@ class Workload:
 
 def buffer_bytes(buffer: Buffer) -> int:
     return typical(math.prod(ex.shape_of(buffer))) * ex.bytes_of(ex.buffer_dtype(buffer))
+
+
+def _bytes_accessed(stage: Stage, buffer: Buffer) -> int:
+    """An upper limit: an access touches one element for each point of the axes that it names."""
+    if not isinstance(stage, Compute):
+        return buffer_bytes(buffer) if buffer in stage.reads | stage.writes else 0
+    accesses = (x for x in (stage.target, *stage.loads) if x.source.same_as(buffer))
+    named = (ex.variables(access.indices) for access in accesses)
+    elements = sum(ex.points(axis for axis in stage.all_axes if axis.var in own) for own in named)
+    return elements * ex.bytes_of(ex.buffer_dtype(buffer))
 
 
 def multiplies(stage: Compute) -> bool:

@@ -84,7 +84,7 @@ def _table(tasks: Sequence[TaskResult], peak_flops_per_s: float | None) -> str:
         if task.latency_s is not None:
             latency, speed = (
                 duration(task.latency_s),
-                f"{task.task.bytes_moved / task.latency_s / 1e9:.1f} GB/s",
+                f"{task.task.workload.bytes_accessed / task.latency_s / 1e9:.1f} GB/s",
             )
             if task.flops:
                 speed, share = _speed(task.flops / task.latency_s, peak_flops_per_s)

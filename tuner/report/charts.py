@@ -46,7 +46,7 @@ def progress(model: Model) -> Markup | None:
 
 
 def roofline(model: Model) -> Markup | None:
-    has_points = any(layer.flops_per_s and layer.bytes_moved for layer in model.layers)
+    has_points = any(layer.flops_per_s and layer.bytes_accessed for layer in model.layers)
     return _svg(_draw_roofline, model) if has_points else None
 
 
@@ -99,9 +99,9 @@ def _draw_progress(axes: Axes, model: Model) -> None:
 def _draw_roofline(axes: Axes, model: Model) -> None:
     numbers, intensities, speeds, shares = np.array(
         [
-            (n, layer.flops / layer.bytes_moved, layer.flops_per_s / 1e9, layer.total_s)
+            (n, layer.flops / layer.bytes_accessed, layer.flops_per_s / 1e9, layer.total_s)
             for n, layer in enumerate(model.layers, 1)
-            if layer.flops_per_s and layer.bytes_moved
+            if layer.flops_per_s and layer.bytes_accessed
         ]
     ).T
     peak = (model.peak_flops_per_s or 0) / 1e9

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -9,9 +10,10 @@ from functools import cached_property
 
 import numpy as np
 
-from database import Machine, Record, Run, Store
+from database import Machine, Record, Run, Store, Workload
 from tuner.model.precision.decision import SURVEY, Decision, decisions_of
 from tuner.report.words import axis_sizes
+from tuner.search.lookup import stored_workload
 
 _FEWEST_TO_RANK = 4
 
@@ -23,7 +25,7 @@ class Layer:
     name: str
     count: int
     flops: int
-    bytes_moved: int
+    bytes_accessed: int
     best: Record | None
     trials: list[Record]
     sizes: str  # of its symbolic extents
@@ -39,7 +41,7 @@ class Layer:
 
     @property
     def bytes_per_s(self) -> float:
-        return self.count * self.bytes_moved / self.total_s if self.total_s else 0
+        return self.count * self.bytes_accessed / self.total_s if self.total_s else 0
 
 
 @dataclass(frozen=True)
@@ -199,7 +201,7 @@ def _model(store: Store, run: Run, runs: list[Run]) -> Model:
     for pair, count in counts.items():
         if workload := store.workload(pair[0]):
             trials = [trial for trial in store.history(*pair) if trial.run_id in known]
-            size = workload.flops, workload.bytes_moved
+            size = workload.flops, _bytes_accessed(workload)
             layers.append(
                 Layer(names[pair], count, *size, store.best(*pair), trials, axis_sizes(pair[0]))
             )
@@ -210,6 +212,13 @@ def _model(store: Store, run: Run, runs: list[Run]) -> Model:
         machine=store.machine(run.tasks[0].machine) if run.tasks else None,
         layers=sorted(layers, key=lambda layer: -layer.total_s),
     )
+
+
+def _bytes_accessed(stored: Workload) -> int:
+    # A damaged function still has its records, and the size of its arguments.
+    with contextlib.suppress(ValueError, KeyError, TypeError, RuntimeError):
+        return stored_workload(stored).bytes_accessed
+    return stored.bytes_moved
 
 
 def _places(values: np.ndarray) -> np.ndarray:

@@ -70,10 +70,11 @@ def _distance(store: Store, record: Record, machine: Machine) -> str | None:
     if record.machine not in cpu.machine_keys(machine.cache) or not record.latency_s:
         return None
     with contextlib.suppress(Refused):
-        nests = Space(stored_workload(stored), cpu).replay(Config.from_dict(record.config)).nests
+        workload = stored_workload(stored)
+        nests = Space(workload, cpu).replay(Config.from_dict(record.config)).nests
         cycles = math.exp(features.extract(nests, cpu, False).log_arithmetic_cycles)
         speeds = Speeds(0, run.peak_flops_per_s, run.bandwidth_bytes_per_s)
-        least = bounds(cpu, cycles, stored.bytes_moved, speeds)
+        least = bounds(cpu, cycles, workload.bytes_accessed, speeds)
         cause = "arithmetic" if least.arithmetic_s >= least.memory_s else "memory traffic"
         ratio = three_digits(record.latency_s / max(least))
         return f"{ratio}x the {duration(max(least))} that its {cause} needs"

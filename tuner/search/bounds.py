@@ -13,11 +13,11 @@ class Bounds(NamedTuple):
     memory_s: float
 
 
-def bounds(cpu: Cpu, arithmetic_cycles: float, bytes_moved: int, speeds: Speeds) -> Bounds:
+def bounds(cpu: Cpu, arithmetic_cycles: float, bytes_accessed: int, speeds: Speeds) -> Bounds:
     flops_per_cycle = cpu.threads * cpu.rates.multiplies * 2 * cpu.vector_bytes / 4
     # The probe's copy misses the L2, so what fits the L2 may go faster.
-    fits = bytes_moved < cpu.l2_bytes * cpu.threads
+    fits = bytes_accessed < cpu.l2_bytes * cpu.threads
     return Bounds(
         arithmetic_cycles * flops_per_cycle / speeds.peak_flops_per_s,
-        bytes_moved / speeds.bandwidth_bytes_per_s / (4 if fits else 1),
+        bytes_accessed / speeds.bandwidth_bytes_per_s / (4 if fits else 1),
     )

@@ -95,8 +95,8 @@ class TaskState:
     def update_bound(self, speeds: Speeds) -> None:
         """Not from one trial's `speeds`: a slow probe would settle the task for good."""
         assert self.search is not None
-        least_cycles, bytes_moved = self.search.least_cycles, self.task.bytes_moved
-        self.progress.bound_s = max(bounds(self._cpu, least_cycles, bytes_moved, speeds))
+        least_cycles, accessed = self.search.least_cycles, self.task.workload.bytes_accessed
+        self.progress.bound_s = max(bounds(self._cpu, least_cycles, accessed, speeds))
 
     def result(self, latency_s: float | None) -> TaskResult:
         task, failure = self.task, None
