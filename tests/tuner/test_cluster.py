@@ -11,10 +11,11 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import onnx
 import psutil
 import pytest
 from click.testing import CliRunner
-from onnxruntime import InferenceSession, quantization
+from onnxruntime import quantization
 
 import tuner
 from benchmarks.stock_cluster import StockCluster
@@ -22,6 +23,7 @@ from space.cpu import Cpu, detect
 from space.knobs import Config
 from space.space import Space
 from tests.tasks.graph import networks
+from tests.tasks.graph.cases import reference_outputs
 from tests.tuner import candidates
 from tests.tuner.processes import Forked, collect_all, command, is_dead, wait_until
 from tuner.cli import tune
@@ -107,10 +109,10 @@ def test_a_quantized_model_over_a_range_tunes_into_postgresql(cluster, client, p
     tasks = tuner.load_tasks(path, axes=axes)
     result = tuner.tune(tasks, trials=len(tasks) + 4, db=db, threads=1, scheduler=client)
     assert result.latency_s is not None
-    model, session = tuner.compile_model(path, db, threads=1, axes=axes), InferenceSession(path)
+    model = tuner.compile_model(path, db, threads=1, axes=axes)
     for rows in (1, 33, 70):
         x = {"x": np.random.default_rng(rows).standard_normal((rows, 64), np.float32)}
-        assert difference(model(x)[0], session.run(None, x)[0]) < 0.05
+        assert difference(model(x)[0], reference_outputs(onnx.load(path), x)[0]) < 0.01
     CliRunner().invoke(tune, ["report", "--db", db, "-o", tmp_path / "report.html"])
     assert "1..70@20" in (tmp_path / "report.html").read_text()
 
