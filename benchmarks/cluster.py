@@ -70,7 +70,7 @@ def steady_span(
         marks.append(Mark(time.monotonic(), loop.trials, time.process_time(), cluster_cpu_s))
 
     def on_change(loop: Loop) -> None:
-        if not marks and all(run.standing.trials for run in loop.tasks):
+        if not marks and all(state.progress.trials for state in loop.tasks):
             mark(loop)
         elif marks and time.monotonic() > marks[0].at_s + seconds:
             mark(loop)
