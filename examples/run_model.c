@@ -4,6 +4,7 @@
  *     cc -I. run_model.c ./model.so -o run_model
  *     ./run_model INPUT_FILE... OUTPUT_FILE...
  *
+ * An axis with a range gets its largest size.
  * The functions have the library's name in theirs. This file compiles as C++ too.
  */
 #include <stdio.h>
