@@ -47,7 +47,7 @@ class EarlierTuning:
             stored = store.workload(key) if suits(machine) else None
             if stored and stored.flops in flops and (record := store.best(key, machine, exact)):
                 # A damaged workload costs a schedule and nothing more.
-                with contextlib.suppress(ValueError, KeyError, TypeError, RuntimeError):
+                with contextlib.suppress(*lookup.DAMAGE_ERRORS):
                     elements = _result_elements(lookup.stored_workload(stored))
                     config = Config.from_dict(record.config)
                     self._kernels.append(_OldKernel(name, stored.flops, elements, config, source))

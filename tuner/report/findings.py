@@ -13,7 +13,7 @@ import numpy as np
 from database import Machine, Record, Run, Store, Workload
 from tuner.model.precision.decision import SURVEY, Decision, decisions_of
 from tuner.report.words import axis_sizes
-from tuner.search.lookup import stored_workload
+from tuner.search.lookup import DAMAGE_ERRORS, stored_workload
 
 _FEWEST_TO_RANK = 4
 
@@ -216,7 +216,7 @@ def _model(store: Store, run: Run, runs: list[Run]) -> Model:
 
 def _bytes_accessed(stored: Workload) -> int:
     # A damaged function still has its records, and the size of its arguments.
-    with contextlib.suppress(ValueError, KeyError, TypeError, RuntimeError):
+    with contextlib.suppress(*DAMAGE_ERRORS):
         return stored_workload(stored).bytes_accessed
     return stored.bytes_moved
 

@@ -18,6 +18,9 @@ from tasks.task import Task, as_task
 from tuner.errors import InputError
 from tuner.runtime import host
 
+# Reading a stored workload, Config or program raises one of these if it is damaged.
+DAMAGE_ERRORS = (ValueError, KeyError, TypeError, RuntimeError)
+
 
 def locate(
     store: Store, work: Any, threads: int | None = None, machine: str | None = None
@@ -69,7 +72,7 @@ def program_of(store: Store, record: Record) -> Program:
     if (text := store.program(record.id)) is not None:
         try:
             return Program.from_json(text)
-        except (ValueError, KeyError, TypeError, RuntimeError) as error:
+        except DAMAGE_ERRORS as error:
             raise InputError(
                 f"record {record.id} cannot be read ({error}); tune it again."
             ) from None

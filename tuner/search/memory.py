@@ -21,7 +21,7 @@ from space.nest import Nest
 from space.space import Space
 from tasks.task import Task
 from tuner.search.finals import Timed
-from tuner.search.lookup import stored_workload
+from tuner.search.lookup import DAMAGE_ERRORS, stored_workload
 
 MOST_WORKLOADS = 64
 _MOST_RECORDS = 24  # of each, the fastest
@@ -38,7 +38,7 @@ def remembered(store: Store, cpu: Cpu, tasks: Sequence[Task], most: int) -> list
         records = store.leaders(key, cpu.machine_key(cache), _MOST_RECORDS)
         if len(records) > 1 and (stored := store.workload(key)):
             # A damaged workload costs a hint and nothing more.
-            with contextlib.suppress(ValueError, KeyError, TypeError, RuntimeError):
+            with contextlib.suppress(*DAMAGE_ERRORS):
                 found = list(replayed(Space(stored_workload(stored), cpu), records))
                 groups += [as_group(found, cpu, cache == "cold")] if len(found) > 1 else []
     return groups

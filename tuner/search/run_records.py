@@ -15,7 +15,7 @@ from space.knobs import Config
 from tuner.measure.job import Outcome, Speeds, Timing
 from tuner.search import machine_rates
 from tuner.search.finals import FINALISTS, Timed
-from tuner.search.lookup import stored_workload
+from tuner.search.lookup import DAMAGE_ERRORS, stored_workload
 from tuner.search.settings import Settings
 from tuner.search.strategies import Proposal
 from tuner.search.task_state import TaskState
@@ -60,7 +60,7 @@ class RunRecords:
         """Of the workloads tuned last, on any machine."""
         for stored, record in self._store.winners(_STORED_WINNERS):
             # A damaged workload costs a hint and nothing more.
-            with contextlib.suppress(ValueError, KeyError, TypeError, RuntimeError):
+            with contextlib.suppress(*DAMAGE_ERRORS):
                 yield stored_workload(stored), Config.from_dict(record.config)
 
     def add_trial(
